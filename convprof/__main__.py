@@ -1,0 +1,3 @@
+from convprof.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Is the answer right? Inputs, the reference, error bounds and guard bands."""

@@ -1,0 +1,1 @@
+"""Where to compute: the CPU and CUDA devices, and the compilers."""

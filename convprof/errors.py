@@ -1,0 +1,17 @@
+"""The error that users can mend, and the exit statuses."""
+
+from enum import IntEnum
+
+
+class InputError(Exception):
+    """Bad input or usage. The message names the cause and, where there is one, the fix."""
+
+
+class Exit(IntEnum):
+    OK = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    NOTHING_RAN = 3
+    BUG = 70
+    INTERRUPTED = 130
+    CLOSED_PIPE = 141

@@ -1,0 +1,174 @@
+"""One convolution, fully stated, and what follows from its fields."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from math import prod
+from typing import Any
+
+from convprof.problems.elements import ELEMENTS
+
+Axes = tuple[int, ...]
+
+OPS = ("fprop", "dgrad", "wgrad")
+CHANNELS_LAST = ("nwc", "nhwc", "ndhwc")  # by rank
+CHANNELS_FIRST = ("ncw", "nchw", "ncdhw")
+# The tensors that each op gets as a, b and out. A gradient goes by the name of its tensor.
+ROLES = {"fprop": ("x", "w", "y"), "dgrad": ("y", "w", "x"), "wgrad": ("x", "y", "w")}
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Geometry is stated as for the forward pass. Fields are already valid and normalised."""
+
+    n: int
+    c: int
+    k: int
+    size: Axes
+    filter: Axes
+    stride: Axes
+    dilation: Axes
+    pad: tuple[tuple[int, int], ...]
+    output_pad: Axes
+    groups: int
+    op: str
+    transposed: bool
+    dtype: str
+    out_dtype: str
+    layout: str
+    name: str = field(default="", compare=False)
+    count: int = field(default=1, compare=False)
+
+    @property
+    def rank(self) -> int:
+        return len(self.size)
+
+    @property
+    def channels_last(self) -> bool:
+        return self.layout in CHANNELS_LAST
+
+    @property
+    def taps(self) -> int:
+        return prod(self.filter)
+
+    @property
+    def span(self) -> Axes:
+        """The extent of the dilated filter."""
+        return tuple((taps - 1) * dilation + 1 for taps, dilation in zip(self.filter, self.dilation, strict=True))
+
+    @cached_property
+    def out_size(self) -> Axes:
+        axes = zip(self.size, self.span, self.stride, self.pad, self.output_pad, strict=True)
+        if self.transposed:
+            return tuple((size - 1) * stride + span - sum(pad) + extra for size, span, stride, pad, extra in axes)
+        return tuple((size + sum(pad) - span) // stride + 1 for size, span, stride, pad, _ in axes)
+
+    def lowered(self) -> "Problem":
+        """The equivalent plain problem, which is what kernels see."""
+        if not self.transposed:
+            return self
+        # Output padding of a whole stride or more must not add outputs to the plain problem.
+        pad = tuple(
+            (before, after - extra // stride * stride)
+            for (before, after), extra, stride in zip(self.pad, self.output_pad, self.stride, strict=True)
+        )
+        op = {"fprop": "dgrad", "dgrad": "fprop", "wgrad": "wgrad"}[self.op]
+        return replace(
+            self, c=self.k, k=self.c, size=self.out_size, pad=pad, output_pad=(0,) * self.rank, op=op, transposed=False
+        )
+
+    def shape(self, tensor: str) -> Axes:
+        """The shape of "x", "w" or "y" of a plain problem, indexed as in PyTorch."""
+        if tensor == "w":
+            return (self.k, self.c // self.groups, *self.filter)
+        return (self.n, self.c, *self.size) if tensor == "x" else (self.n, self.k, *self.out_size)
+
+    @property
+    def terms(self) -> int:
+        """The most products that add up to one output of a plain problem."""
+        if self.op == "wgrad":
+            return self.n * prod(self.out_size)
+        return (self.c if self.op == "fprop" else self.k) // self.groups * self.taps
+
+    @property
+    def flops(self) -> int:
+        plain = self.lowered()
+        return 2 * plain.n * plain.k * (plain.c // plain.groups) * plain.taps * prod(plain.out_size)
+
+    @property
+    def bytes(self) -> int:
+        """The least traffic: every output, and every input that some output needs, once."""
+        plain = self.lowered()
+        a, b, out = ROLES[plain.op]
+        needed = {tensor: prod(plain.shape(tensor)) for tensor in "xwy"}
+        if out != "x":
+            axes = zip(plain.size, plain.out_size, plain.filter, plain.stride, plain.dilation, plain.pad, strict=True)
+            needed["x"] = plain.n * plain.c * prod(_positions_read(*axis) for axis in axes)
+        return (needed[a] + needed[b]) * ELEMENTS[self.dtype].bytes + needed[out] * ELEMENTS[self.out_dtype].bytes
+
+    def stated(self) -> dict[str, Any]:
+        """The fields that differ from their defaults, as JSON values. Ids and stored runs rest on this form."""
+        fields: dict[str, Any] = {"c": self.c, "k": self.k, "size": list(self.size), "filter": list(self.filter)}
+        if self.n != 1:
+            fields["n"] = self.n
+        for name, default in (("stride", 1), ("dilation", 1), ("output_pad", 0)):
+            if (axes := getattr(self, name)) != (default,) * self.rank:
+                fields[name] = list(axes)
+        if any(map(any, self.pad)):
+            fields["pad"] = [list(pair) for pair in self.pad]
+        defaults = (
+            ("groups", 1),
+            ("op", "fprop"),
+            ("transposed", False),
+            ("dtype", "fp16"),
+            ("out_dtype", ELEMENTS[self.dtype].default_out),
+            ("layout", CHANNELS_LAST[self.rank - 1]),
+        )
+        fields.update((name, getattr(self, name)) for name, default in defaults if getattr(self, name) != default)
+        return fields
+
+    @classmethod
+    def from_stated(cls, fields: Mapping[str, Any], name: str = "", count: int = 1) -> "Problem":
+        """The inverse of `stated`. It trusts its input; users' text goes through the readers."""
+        rank, dtype = len(fields["size"]), fields.get("dtype", "fp16")
+        return cls(
+            n=fields.get("n", 1),
+            c=fields["c"],
+            k=fields["k"],
+            size=tuple(fields["size"]),
+            filter=tuple(fields["filter"]),
+            stride=tuple(fields.get("stride", (1,) * rank)),
+            dilation=tuple(fields.get("dilation", (1,) * rank)),
+            pad=tuple(map(tuple, fields.get("pad", ((0, 0),) * rank))),
+            output_pad=tuple(fields.get("output_pad", (0,) * rank)),
+            groups=fields.get("groups", 1),
+            op=fields.get("op", "fprop"),
+            transposed=fields.get("transposed", False),
+            dtype=dtype,
+            out_dtype=fields.get("out_dtype", ELEMENTS[dtype].default_out),
+            layout=fields.get("layout", CHANNELS_LAST[rank - 1]),
+            name=name,
+            count=count,
+        )
+
+    @cached_property
+    def id(self) -> str:
+        text = json.dumps(self.stated(), sort_keys=True, separators=(",", ":"))
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+@lru_cache(maxsize=4096)
+def _positions_read(size: int, out: int, taps: int, stride: int, dilation: int, pad: tuple[int, int]) -> int:
+    """How many input positions of one axis are read by any tap."""
+    total = 0
+    counted_to: dict[int, int] = {}  # per remainder modulo the stride, in units of the stride
+    for tap in range(taps):
+        first, remainder = divmod(tap * dilation - pad[0], stride)
+        start = max(first, counted_to.get(remainder, 0))
+        stop = min(first + out, -((remainder - size) // stride))
+        if stop > start:
+            total += stop - start
+            counted_to[remainder] = stop
+    return total

@@ -1,0 +1,1 @@
+"""What was measured: cases, the run format and what follows from them."""

@@ -1,0 +1,75 @@
+"""One case: a problem, a kernel and a config, with what became of it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from statistics import median
+from typing import Any
+
+from convprof.problems.problem import Problem
+
+Config = Mapping[str, Any]  # JSON values
+
+
+def config_key(config: Config) -> str:
+    """A text that is equal for equal configs."""
+    return json.dumps(config, sort_keys=True, separators=(",", ":"), allow_nan=False)
+
+
+class Status(StrEnum):
+    OK = "ok"
+    WRONG = "wrong"
+    IMPRECISE = "imprecise"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+    BUILD_FAILED = "build_failed"
+    OUT_OF_MEMORY = "out_of_memory"
+    UNSUPPORTED = "unsupported"
+    PRUNED = "pruned"
+
+    @property
+    def failed(self) -> bool:
+        return self not in (Status.OK, Status.UNSUPPORTED, Status.PRUNED)
+
+
+@dataclass(frozen=True, slots=True)
+class Conditions:
+    """The state of a GPU while a case was timed."""
+
+    sm_clock_mhz: int | None = None
+    power_w: float | None = None
+    throttle_reasons: tuple[str, ...] = ()
+    other_processes: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    problem: Problem  # as the user stated it
+    id: str  # the problem's
+    device: str  # its model
+    kernel: str
+    status: Status
+    config: Config = field(default_factory=dict)
+    reason: str | None = None  # one line, for every status but ok
+    detail: str | None = None  # more lines: a compiler's first errors, a traceback, the command that repeats a failure
+    peer: bool = False
+    default: bool = False  # this config is the kernel's own first choice
+    repeat: int = 0  # which fresh process measured it, under --repeat
+    samples_us: tuple[float, ...] = ()  # time per call; empty unless ok and timed
+    search_us: float | None = None  # the rough time by which a search ranked it
+    prepare_us: float | None = None
+    floor_us: float | None = None
+    limit: str | None = None  # what sets the floor: "compute" or "memory"
+    workspace_bytes: int | None = None
+    error_share: float | None = None  # the largest error, as a share of its bound
+    timer: str | None = None  # "graph", "events" or "clock"
+    cache: str | None = None  # "cold" or "warm", as it really was
+    calls_per_sample: int | None = None
+    conditions: Conditions | None = None
+    warnings: tuple[str, ...] = ()  # why the time may not be trusted
+    binaries: tuple[str, ...] = ()  # cache keys, which hash the source and its headers
+
+    @property
+    def time_us(self) -> float | None:
+        return median(self.samples_us) if self.samples_us else None

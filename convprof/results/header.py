@@ -1,0 +1,51 @@
+"""The first record of a run: what ran, how, and on which machine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    device: str  # the model, such as "NVIDIA H100 80GB HBM3"
+    kind: str  # "cpu" or "cuda"
+    arch: str  # "sm_90a", or the CPU's instruction set
+    sm_count: int | None = None
+    memory_bytes: int | None = None
+    l2_bytes: int | None = None
+    max_sm_clock_mhz: int | None = None
+    memory_clock_mhz: int | None = None
+    power_limit_w: float | None = None
+    bandwidth_gbps: float | None = None
+    peak_tflops: Mapping[str, float] = field(default_factory=dict)  # by dtype; empty when unknown
+    driver: str | None = None
+    libraries: Mapping[str, str] = field(default_factory=dict)  # versions by name
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    """The options that decide what a case's numbers mean."""
+
+    seed: int = 0
+    tune: str = "quick"
+    pinned: Mapping[str, str] = field(default_factory=dict)  # --config, as typed
+    cache: str = "cold"
+    sustained: bool = False
+    check_only: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class KernelInfo:
+    name: str
+    peer: bool
+    source_hash: str
+
+
+@dataclass(frozen=True, slots=True)
+class Header:
+    convprof: str  # the release that wrote it
+    created: str  # ISO 8601, UTC
+    command: str
+    git_revision: str | None  # of the working directory, with "-dirty" when it has changes
+    machine: Machine
+    settings: Settings
+    kernels: tuple[KernelInfo, ...]
