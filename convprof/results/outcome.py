@@ -1,0 +1,22 @@
+"""Which cases fail a run."""
+
+from collections.abc import Iterable
+
+from convprof.results.case import Case
+from convprof.results.measurement import KernelResult, kernel_results
+
+
+def failures(cases: Iterable[Case]) -> list[Case]:
+    """One record for each config that fails the run, however many processes saw it fail."""
+    return [
+        config.case
+        for result in kernel_results(cases)
+        if not is_excused(result)
+        for config in result.configs
+        if config.case.status.failed
+    ]
+
+
+def is_excused(result: KernelResult) -> bool:
+    """Users cannot mend a peer's configs, so those may fail as long as one is ok."""
+    return result.best.case.peer and result.best.ok

@@ -1,0 +1,87 @@
+"""The header and the cases of a run as JSON objects."""
+
+from itertools import chain
+from typing import Any
+
+from convprof.problems.elements import ELEMENTS
+from convprof.problems.problem import OPS, Problem
+from convprof.results.case import Case
+from convprof.results.codec import LARGEST, Malformed, dataclass_decoder, encode, expected, field_values
+from convprof.results.header import Header
+
+FORMAT = "convprof-run"
+VERSION = 1
+
+decode_header = dataclass_decoder(Header)
+_decode_case = dataclass_decoder(Case, given=("problem",))
+
+
+def encode_header(header: Header) -> dict[str, Any]:
+    """Defaults are spelled out, so that a later release may change them."""
+    return {"format": FORMAT, "version": VERSION, **encode(header, keep_defaults=True)}
+
+
+def encode_case(case: Case) -> dict[str, Any]:
+    problem = case.problem
+    record = {"id": case.id, "name": problem.name, "count": problem.count, **field_values(case)}
+    record.update(problem=problem.stated(), time_us=case.time_us)
+    return {key: encode(value) for key, value in record.items()}
+
+
+class CaseDecoder:
+    """Cases of one problem share one `Problem`, which is then built and checked once."""
+
+    def __init__(self) -> None:
+        self._problems: dict[tuple[str, str, int], Problem] = {}
+
+    def __call__(self, record: Any) -> Case:
+        if type(record) is not dict:
+            raise expected("a case", record)
+        problem_id, name, count = record.get("id"), record.get("name", ""), record.get("count", 1)
+        if type(problem_id) is not str:
+            raise expected("text", problem_id, "id")
+        if type(name) is not str:
+            raise expected("text", name, "name")
+        if type(count) is not int or not 0 <= count < LARGEST:
+            raise expected("a count", count, "count")
+        stated = record.get("problem")
+        if type(stated) is not dict:
+            raise expected("an object", stated, "problem")
+        key = problem_id, name, count
+        if (problem := self._problems.get(key)) is None:
+            problem = self._problems[key] = _decode_problem(stated, *key)
+        case = _decode_case(record, problem=problem)
+        if case.samples_us and min(case.samples_us) < 0:
+            raise expected("times of 0 or more", min(case.samples_us), "samples_us")
+        return case
+
+
+def _decode_problem(stated: dict[str, Any], problem_id: str, name: str, count: int) -> Problem:
+    try:
+        problem = Problem.from_stated(stated, name, count)
+        sound = _is_sound(problem)
+    except (LookupError, TypeError):
+        sound = False
+    if not sound:
+        raise Malformed("a field is missing, or has a value that no convolution has", "problem")
+    # The stored id stands: a later release may have hashed fields that this one does not know.
+    vars(problem)["id"] = problem_id
+    return problem
+
+
+def _is_sound(p: Problem) -> bool:
+    """Whether sizes, FLOPs and bytes can be worked out."""
+    positive = (p.n, p.c, p.k, p.groups, *p.size, *p.filter, *p.stride, *p.dilation)
+    numbers = (*positive, *p.output_pad, *chain(*p.pad))
+    return (
+        len(p.size) == len(p.filter) == len(p.stride) == len(p.dilation) == len(p.pad) == len(p.output_pad)
+        and set(map(len, p.pad)) == {2}
+        and set(map(type, numbers)) == {int}
+        and min(positive) > 0
+        and min(numbers) > -LARGEST
+        and max(numbers) < LARGEST
+        and p.op in OPS
+        and p.out_dtype in ELEMENTS
+        and type(p.layout) is str
+        and type(p.transposed) is bool
+    )
