@@ -1,0 +1,57 @@
+"""Gathers what is wrong with the sources, so that the user hears of it all at once."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+
+from convprof.errors import InputError
+from convprof.text import printable
+
+_MOST_SHOWN = 50
+_MOST_GATHERED = 1000
+
+
+class Mistake(Exception):
+    """What is wrong with a value, and the fix. Whoever catches it knows the place."""
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    source: str
+    line: int = 0  # 0 where the source has no lines
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.line}" if self.line else self.source
+
+
+class Mistakes:
+    def __init__(self) -> None:
+        self._found: dict[tuple[Place, str], None] = {}
+
+    def add(self, place: Place, message: str) -> None:
+        self._found[place, message] = None
+        if len(self._found) >= _MOST_GATHERED:
+            self.raise_any()
+
+    def raise_any(self) -> None:
+        if not self._found:
+            return
+        sources = {place.source: None for place, _ in self._found}
+        order = {source: index for index, source in enumerate(sources)}
+        found = sorted(self._found, key=lambda mistake: (order[mistake[0].source], mistake[0].line))
+        lines = [printable(f"{place}: {message}") for place, message in found[:_MOST_SHOWN]]
+        if len(found) == 1:
+            raise InputError(lines[0])
+        total = f"{len(found):,}{' or more' if len(found) >= _MOST_GATHERED else ''} mistakes"
+        if len(found) > _MOST_SHOWN:
+            total += f"; the first {_MOST_SHOWN}"
+        raise InputError("\n  ".join([f"{total}:", *lines]))
+
+
+def shortened(text: str, limit: int = 40) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def closest(word: str, known: Iterable[str]) -> str | None:
+    matches = get_close_matches(word[:100].lower(), list(known), n=1, cutoff=0.65)
+    return matches[0] if matches else None

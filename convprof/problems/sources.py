@@ -1,0 +1,95 @@
+"""From the SOURCE arguments of a command to its problems."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from convprof.errors import InputError
+from convprof.problems.decode import decode
+from convprof.problems.entry import Entry
+from convprof.problems.expand import expand
+from convprof.problems.inline import looks_inline, read_inline, read_overrides
+from convprof.problems.limits import MAX_YAML_BYTES
+from convprof.problems.mistakes import Mistake, Mistakes, Place, closest, shortened
+from convprof.problems.problem import Problem
+from convprof.problems.yaml_reader import read_yaml
+from convprof.shipped import SETS_DIR
+from convprof.text import printable
+
+
+def load_problems(sources: Sequence[str], overrides: Sequence[str] = (), patterns: Sequence[str] = ()) -> list[Problem]:
+    """The distinct problems of files, shipped sets, `-` and inline texts. One InputError lists every mistake."""
+    _refuse_misuse(sources)
+    mistakes = Mistakes()
+    settings = read_overrides(overrides, mistakes)
+    entries: list[Entry] = []
+    for source in sources:
+        place = Place("<stdin>" if source == "-" else shortened(source, 300) or '""')
+        try:
+            entries += _read_source(source, place.source, mistakes)
+        except Mistake as mistake:
+            mistakes.add(place, str(mistake))
+        except OSError as error:
+            mistakes.add(place, f"cannot be read: {error.strerror or error}")
+    return expand(entries, settings, patterns, mistakes)
+
+
+def shipped_sets() -> list[str]:
+    return sorted(path.stem for path in SETS_DIR.glob("*.yaml"))
+
+
+def _refuse_misuse(sources: Sequence[str]) -> None:
+    if not sources:
+        raise InputError(f"give a SOURCE: {_kinds_of_source()}")
+    if list(sources).count("-") > 1:
+        raise InputError("standard input can be read only once; give - once")
+    words = [source for source in sources if looks_inline(source) and source.count("=") == 1 and not _is_file(source)]
+    if len(words) > 1:
+        raise InputError(printable(f'an inline problem is one argument; put it in quotes: "{" ".join(words)}"'))
+
+
+def _read_source(source: str, label: str, mistakes: Mistakes) -> list[Entry]:
+    if source == "-":
+        if sys.stdin is None:
+            raise Mistake("standard input is closed")
+        return _read_stream(sys.stdin.buffer, label, mistakes)
+    if _is_file(source):
+        path = Path(source)
+    elif source in shipped_sets():
+        path = SETS_DIR / f"{source}.yaml"
+    elif os.path.isdir(source):  # noqa: PTH112 - pathlib raises on a text too long to be a path
+        raise Mistake(f"is a folder; name the files in it, such as {Path(source, '*.yaml')}")
+    elif looks_inline(source):
+        return [read_inline(source, mistakes)]
+    else:
+        raise Mistake(f"no such file or set; {_advice(source)}")
+    with path.open("rb") as stream:
+        return _read_stream(stream, label, mistakes)
+
+
+def _is_file(source: str) -> bool:
+    """Pipes count, for the shell's `<(...)`."""
+    return os.path.exists(source) and not os.path.isdir(source)  # noqa: PTH110, PTH112
+
+
+def _read_stream(stream: BinaryIO, label: str, mistakes: Mistakes) -> list[Entry]:
+    """Formats are told apart by their content, here, never by the name of the file."""
+    data = stream.read(MAX_YAML_BYTES + 1)
+    if len(data) > MAX_YAML_BYTES:
+        raise Mistake(f"is over {MAX_YAML_BYTES // 2**20} MB, the limit for YAML; use sweeps, or several files")
+    return read_yaml(decode(data), label, mistakes)
+
+
+def _advice(source: str) -> str:
+    for suffix in (".yaml", ".yml"):
+        if _is_file(source + suffix):
+            return f"did you mean {source}{suffix}?"
+    if likely := closest(source, shipped_sets()):
+        return f"did you mean {likely}?"
+    return f"expected {_kinds_of_source()}"
+
+
+def _kinds_of_source() -> str:
+    return f'a file, a set ({", ".join(shipped_sets())}), - or a problem such as "c=64 size=56 k=64 filter=3"'

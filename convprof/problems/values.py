@@ -1,0 +1,198 @@
+"""Reads the value of one field from its text as typed, whatever the format it came in."""
+
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TypeAlias
+
+from convprof.problems.elements import ELEMENTS, INPUT_DTYPES
+from convprof.problems.fields import LATER_FIELDS, Key
+from convprof.problems.limits import MAX_FILTER, MAX_INTEGER, MAX_NAME_LENGTH
+from convprof.problems.mistakes import Mistake, closest, shortened
+from convprof.problems.problem import CHANNELS_FIRST, CHANNELS_LAST, OPS
+
+
+@dataclass(frozen=True, slots=True)
+class UnevenPad:
+    before: int
+    after: int
+
+    def __str__(self) -> str:
+        return f"{self.before}:{self.after}"
+
+
+Typed: TypeAlias = "str | tuple[Typed, ...]"  # text as the user typed it, or a list of such
+Scalar: TypeAlias = int | str | UnevenPad
+Value: TypeAlias = Scalar | tuple[Scalar, ...]  # a tuple is per axis
+
+_PAD_WORDS = ("same", "valid", "causal")
+_WORDS = {
+    "op": OPS,
+    "dtype": INPUT_DTYPES,
+    "out_dtype": tuple(ELEMENTS),
+    "layout": (*CHANNELS_LAST, *CHANNELS_FIRST, "channels_last", "channels_first"),
+}
+_DTYPE_ALIASES = {
+    alias: name
+    for name, aliases in {
+        "fp64": "float64 double f64",
+        "fp32": "float32 float single f32",
+        "tf32": "tfloat32 tensorfloat32",
+        "fp16": "float16 half f16",
+        "bf16": "bfloat16",
+        "fp8_e4m3": "float8_e4m3fn float8_e4m3 fp8_e4m3fn e4m3",
+        "fp8_e5m2": "float8_e5m2 e5m2",
+        "int8": "i8 s8",
+        "int32": "i32 s32",
+    }.items()
+    for alias in aliases.split()
+}
+_ALIASES = {
+    "op": {"forward": "fprop", "fwd": "fprop"},
+    "dtype": _DTYPE_ALIASES,
+    "out_dtype": _DTYPE_ALIASES,
+    "layout": {"channels_last_3d": "ndhwc", "nlc": "nwc", "ncl": "ncw"},
+}
+_TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_NOTHING = ("", "~", "null", "none", "false")
+_INTEGER = re.compile(r"[+-]?[0-9]+(_[0-9]{3})*")
+_AXIS_SEPARATOR = re.compile("[xX×]")
+
+
+def read_values(key: Key, typed: Typed) -> tuple[Value, ...]:
+    """The values that a field takes in turn: one, unless it is swept."""
+    if key.field in LATER_FIELDS:
+        if isinstance(typed, str) and typed.lower() in _NOTHING:
+            return (False,)
+        raise Mistake("not supported yet; leave it out")
+    if isinstance(typed, str):
+        return _read_text(key, typed)
+    if not typed:
+        raise Mistake("the list is empty; give a value or leave the field out")
+    if key.takes_axes:
+        return (_read_axes(key, typed),)
+    if key.field == "pad":
+        return (_read_pad(typed),)
+    return read_sweep(key, typed)
+
+
+def read_sweep(key: Key, items: Iterable[Typed]) -> tuple[Value, ...]:
+    values = tuple(dict.fromkeys(value for item in items for value in read_values(key, item)))
+    if not values:
+        raise Mistake("the list is empty; give a value or leave the field out")
+    if key.field in ("name", "count") and len(values) > 1:
+        raise Mistake("cannot be swept; give one value")
+    return values
+
+
+def read_integer(text: str, least: int, most: int = MAX_INTEGER) -> int:
+    text = text.strip()
+    if not _INTEGER.fullmatch(text):
+        raise Mistake(f"expected a whole number, got {shortened(text)!r}" if text else "a number is missing")
+    # Python refuses to convert thousands of digits.
+    number = int(text) if len(text) < 100 else most + 1
+    if number < least:
+        raise Mistake(f"must be at least {least}, got {shortened(text)}")
+    if number > most:
+        raise Mistake(f"must be at most {most:,}, got {shortened(text)}")
+    return number
+
+
+def integer_bounds(key: Key) -> tuple[int, int] | None:
+    """The least and the most that a field may be, or None if it is no quantity."""
+    if key.field in _WORDS or key.field in ("name", "count", "transposed", *LATER_FIELDS):
+        return None
+    return 0 if key.field in ("pad", "output_pad") else 1, MAX_FILTER if key.field == "filter" else MAX_INTEGER
+
+
+def value_text(value: Value) -> str:
+    """The short form of a value, which reads back as it is."""
+    if isinstance(value, tuple):
+        return "x".join(map(str, value)) if len(value) > 1 else f"[{value[0]}]"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+@lru_cache(maxsize=4096)
+def _read_text(key: Key, text: str) -> tuple[Value, ...]:
+    if key.field == "name":
+        if len(text) > MAX_NAME_LENGTH:
+            raise Mistake(f"must be at most {MAX_NAME_LENGTH:,} characters long")
+        # A command line can hold bytes that are not text, and that no output could then encode.
+        return (text.encode(errors="backslashreplace").decode(),)
+    word = text.strip().lower()
+    if not word:
+        raise Mistake("has no value; give one or leave the field out")
+    if "," in word:
+        items = shortened(word.strip("()"))
+        if key.takes_axes:
+            raise Mistake(f"write [{items}] for one value per axis, or sweep: {{{key}: [{items}]}} for a sweep")
+        raise Mistake(f"write numbers without commas, and a sweep in brackets: [{items}]")
+    if key.field == "op" and word == "all":
+        return OPS
+    if key.takes_axes and _AXIS_SEPARATOR.search(word):
+        return (_read_axes(key, tuple(_AXIS_SEPARATOR.split(word))),)
+    return (_read_scalar(key, word),)
+
+
+def _read_axes(key: Key, items: tuple[Typed, ...]) -> tuple[Scalar, ...]:
+    if len(items) > 3:
+        raise Mistake(
+            f"has {len(items)} axes, and a problem has 1 to 3. {axes_or_sweep(key, map(_typed_text, items[:20]))}"
+        )
+    if key.field == "pad":
+        return tuple(map(_read_pad, items))
+    if not all(isinstance(item, str) and not _AXIS_SEPARATOR.search(item) for item in items):
+        raise Mistake(f"each axis takes one number. {axes_or_sweep(key, map(_typed_text, items))}")
+    return tuple(_read_scalar(key, str(item)) for item in items)
+
+
+def axes_or_sweep(key: Key, items: Iterable[str], example: str = "3, 5") -> str:
+    """Both things that a list of the wrong shape is likely to mean."""
+    listed = shortened(", ".join(items), 60)
+    return f"A list here is one value per axis, as in {key}: [{example}]; to sweep, write sweep: {{{key}: [{listed}]}}"
+
+
+def _typed_text(typed: Typed) -> str:
+    return typed if isinstance(typed, str) else f"[{', '.join(map(_typed_text, typed[:20]))}]"
+
+
+def _read_scalar(key: Key, word: str) -> Scalar:
+    if key.field in _WORDS:
+        return _read_word(word.removeprefix("torch."), _WORDS[key.field], _ALIASES[key.field])
+    if key.field == "transposed":
+        if word not in _TRUTHS:
+            raise Mistake(f"expected true or false, got {shortened(word)!r}")
+        return _TRUTHS[word]
+    if key.field == "pad":
+        return _read_pad(word)
+    if key.field == "groups" and word.isalpha():
+        return _read_word(word, ("depthwise",), {}, "a whole number or ")
+    return read_integer(word, *integer_bounds(key) or (1, MAX_INTEGER))
+
+
+def _read_pad(typed: Typed) -> Scalar:
+    """The padding of one axis."""
+    if isinstance(typed, str):
+        word = typed.strip().lower()
+        if word.isalpha():
+            return _read_word(word, _PAD_WORDS, {}, "a whole number, before:after or ")
+        if ":" not in word:
+            return read_integer(word, 0)
+        typed = tuple(word.split(":"))
+    match typed:
+        case (str(before), str(after)):
+            return UnevenPad(read_integer(before, 0), read_integer(after, 0))
+    raise Mistake(
+        f"one axis takes a number, [before, after] or before:after, got {shortened(_typed_text(typed))}; "
+        "to sweep, put the list under sweep:"
+    )
+
+
+def _read_word(word: str, known: tuple[str, ...], aliases: Mapping[str, str], others: str = "") -> str:
+    meant = aliases.get(word, word)
+    if meant in known:
+        return meant
+    likely = closest(word, known) if meant not in ELEMENTS else None
+    guess = f"did you mean {likely}? Expected" if likely else "expected"
+    raise Mistake(f"got {shortened(word)!r}; {guess} {others}{', '.join(known)}")

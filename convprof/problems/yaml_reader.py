@@ -1,0 +1,136 @@
+"""Reads the entries of a YAML problem file."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from convprof.problems.entry import Entry, Layer, Settings, SettingsReader, varying_together
+from convprof.problems.fields import LATER_FIELDS, Key, find_key
+from convprof.problems.mistakes import Mistake, Mistakes, Place, closest, shortened
+from convprof.problems.values import Typed, Value, integer_bounds, read_integer, read_sweep, read_values
+from convprof.problems.yaml_tree import Node, read_tree
+
+_TOP_KEYS = ("name", "defaults", "problems")
+_EXAMPLE = "{c: 64, size: 56, k: 64, filter: 3}"
+
+
+def read_yaml(text: str, source: str, mistakes: Mistakes) -> list[Entry]:
+    root = read_tree(text, source, mistakes)
+    return _File(source, mistakes).entries(root) if root else []
+
+
+@dataclass(frozen=True)
+class _File:
+    source: str
+    mistakes: Mistakes
+
+    def entries(self, root: Node) -> list[Entry]:
+        top = self._top_level(root)
+        if "problems" not in top:
+            return []
+        defaults = Entry(Place(self.source), ())
+        if "defaults" in top and top["defaults"].value != "":
+            defaults = self._entry(top["defaults"], Layer.DEFAULTS, Layer.DEFAULTS_SWEEP) or defaults
+        listed = top["problems"]
+        if not isinstance(listed.value, tuple) or not listed.value:
+            self._report(listed, f"problems: expected a list of one or more problems, such as - {_EXAMPLE}")
+            return []
+        return [
+            Entry(entry.place, defaults.settings + entry.settings, defaults.tables + entry.tables)
+            for node in listed.value
+            if (entry := self._entry(node, Layer.PROBLEM, Layer.SWEEP))
+        ]
+
+    def _top_level(self, root: Node) -> dict[str, Node]:
+        if isinstance(root.value, tuple):
+            return {"problems": root}
+        if isinstance(root.value, str):
+            self._report(root, f"not a problem file: expected YAML such as problems: [{_EXAMPLE}]")
+            return {}
+        explained = False
+        for key, node in root.value.items():
+            if key in _TOP_KEYS:
+                continue
+            if likely := closest(key, _TOP_KEYS):
+                self._report(node, f"{shortened(key)}: did you mean {likely}?")
+                explained |= likely == "problems"
+            elif node.anchored:
+                continue  # only there to be merged elsewhere
+            elif find_key(key) or key == "sweep":
+                self._report(node, f"{key}: belongs under defaults: or in an item of problems:")
+            else:
+                self._report(node, f"{shortened(key)}: unknown; a problem file has name, defaults and problems")
+        if "problems" not in root.value and not explained:
+            self._report(root, f"problems: missing; list them as in problems: [{_EXAMPLE}]")
+        return root.value
+
+    def _entry(self, node: Node, layer: Layer, sweep_layer: Layer) -> Entry | None:
+        if not isinstance(node.value, dict):
+            what = "defaults:" if layer is Layer.DEFAULTS else "a problem"
+            self._report(node, f"{what} must be a mapping of fields, such as {_EXAMPLE}")
+            return None
+        place = Place(self.source, node.line)
+        settings = self._settings({key: each for key, each in node.value.items() if key != "sweep"}, layer)
+        sweep = node.value.get("sweep")
+        if sweep is None:
+            return Entry(place, settings)
+        if isinstance(sweep.value, dict):
+            return Entry(place, settings + self._settings(sweep.value, sweep_layer, lists_sweep=True))
+        rows = [row.value for row in sweep.value if isinstance(row, Node) and isinstance(row.value, dict)]
+        if not rows or len(rows) != len(sweep.value):
+            self._report(sweep, "sweep: expected a mapping, such as {n: [1, 8]}, or a list of mappings")
+            return None
+        return Entry(place, settings, (varying_together([self._settings(row, sweep_layer) for row in rows]),))
+
+    def _settings(self, members: dict[str, Node], layer: Layer, lists_sweep: bool = False) -> Settings:
+        reader = SettingsReader(self.mistakes)
+        for spelling, node in members.items():
+            place = Place(self.source, node.line)
+            reader.add(spelling, partial(_values, node, lists_sweep), place, (layer, -node.inherited))
+        return reader.settings()
+
+    def _report(self, node: Node, message: str) -> None:
+        self.mistakes.add(Place(self.source, node.line), message)
+
+
+def _values(node: Node, lists_sweep: bool, key: Key) -> Sequence[Value]:
+    if key.field in LATER_FIELDS:
+        return read_values(key, node.value if isinstance(node.value, str) else ())
+    if isinstance(node.value, dict):
+        return _range(key, node.value)
+    typed = _typed(node)
+    return read_sweep(key, typed) if lists_sweep and isinstance(typed, tuple) else read_values(key, typed)
+
+
+def _typed(node: Node) -> Typed:
+    if isinstance(node.value, dict):
+        raise Mistake("a list cannot hold a mapping here; write before:after with no space, and a range with no list")
+    return node.value if isinstance(node.value, str) else tuple(map(_typed, node.value))
+
+
+def _range(key: Key, members: dict[str, Node]) -> Sequence[int]:
+    bounds = integer_bounds(key)
+    if bounds is None:
+        raise Mistake("expected a value, not a mapping")
+    if set(members) not in ({"from", "to"}, {"from", "to", "step"}, {"from", "to", "times"}):
+        raise Mistake(
+            "a range has from, to, and either step or times, as in {from: 1, to: 256, times: 4}; "
+            f"got {shortened(', '.join(members)) or 'nothing'}"
+        )
+
+    def number(part: str, *limits: int) -> int:
+        text = members[part].value
+        try:
+            return read_integer(text if isinstance(text, str) else "[...]", *limits)
+        except Mistake as mistake:
+            raise Mistake(f"{part}: {mistake}") from None
+
+    first = number("from", max(bounds[0], "times" in members), bounds[1])
+    last = number("to", first, bounds[1])
+    if "times" not in members:
+        # Left lazy, so that the limit on problems is checked before any memory is spent.
+        return range(first, last + 1, number("step", 1) if "step" in members else 1)
+    factor, values = number("times", 2), [first]
+    while values[-1] * factor <= last:
+        values.append(values[-1] * factor)
+    return tuple(values)

@@ -1,0 +1,161 @@
+"""YAML as a tree of texts with line numbers, within the stated limits.
+
+The tree is built here from the parser's events. PyYAML's own composer recurses in C, so that deep
+nesting overflows its stack, and it lets a repeated key win silently.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import yaml
+
+from convprof.problems.limits import MAX_NESTING, MAX_YAML_VALUES
+from convprof.problems.mistakes import Mistakes, Place, shortened
+
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_PLAIN_TAGS = {
+    None,
+    "!",
+    *(f"tag:yaml.org,2002:{tag}" for tag in ("str", "int", "bool", "null", "seq", "map", "merge")),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    value: "str | tuple[Node, ...] | dict[str, Node]"
+    line: int  # in a mapping, that of its key
+    anchored: bool = False
+    inherited: int = 0  # 0 for a mapping's own members; for those merged in by <<, the higher the weaker
+
+
+class _Unreadable(Exception):
+    def __init__(self, line: int, message: str) -> None:
+        self.line, self.message = line, message
+
+
+@dataclass(slots=True)
+class _Open:
+    """A list or mapping whose end has not come yet."""
+
+    is_mapping: bool
+    line: int
+    anchor: str | None
+    values_before: int
+    height: int = 0
+    children: list[Node] = field(default_factory=list)
+
+
+def read_tree(text: str, source: str, mistakes: Mistakes) -> Node | None:
+    """None if the text holds no document or cannot be read, which is then among the mistakes."""
+    builder = _Builder(source, mistakes)
+    try:
+        for event in yaml.parse(text, _LOADER):
+            builder.take(event)
+        if builder.root is None:
+            raise _Unreadable(0, "is empty; a problem file needs a list under problems:")
+        return builder.root
+    except _Unreadable as error:
+        mistakes.add(Place(source, error.line), error.message)
+    except yaml.MarkedYAMLError as error:
+        line, message = _syntax_error(error, text)
+        mistakes.add(Place(source, line), message)
+    except yaml.YAMLError:
+        found = yaml.reader.Reader.NON_PRINTABLE.search(text)
+        line = text.count("\n", 0, found.start()) + 1 if found else 0
+        mistakes.add(Place(source, line), f"holds a control character{f' ({found[0]!r})' if found else ''}; remove it")
+    return None
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
+    lines = text.rstrip("\n").split("\n")
+    line = min(error.problem_mark.line + 1, len(lines)) if error.problem_mark else 0
+    message = f"not valid YAML: {error.problem}"
+    if error.context and error.context_mark and error.context_mark.line + 1 < line:
+        message += f" {error.context} that starts on line {error.context_mark.line + 1}"
+    if line and "\t" in lines[line - 1]:
+        message += "; indent with spaces, not tabs"
+    return line, message
+
+
+class _Builder:
+    def __init__(self, source: str, mistakes: Mistakes) -> None:
+        self.root: Node | None = None
+        self._source, self._mistakes = source, mistakes
+        self._open: list[_Open] = []
+        self._anchors: dict[str, tuple[Node, int, int]] = {}  # with the node's height and number of values
+        self._values = 0
+
+    def take(self, event: Any) -> None:
+        line = event.start_mark.line + 1
+        if getattr(event, "tag", None) not in _PLAIN_TAGS:
+            raise _Unreadable(line, f"the tag {shortened(event.tag, 60)} is not allowed: a problem file is plain data")
+        if isinstance(event, yaml.ScalarEvent):
+            # A long text weighs more, or aliases of one could stand for gigabytes.
+            values = 1 + len(event.value) // 16
+            self._values += values
+            self._attach(Node(event.value, line, event.anchor is not None), event.anchor, 0, values)
+        elif isinstance(event, yaml.CollectionStartEvent):
+            self._check_nesting(1, line)
+            self._open.append(_Open(isinstance(event, yaml.MappingStartEvent), line, event.anchor, self._values))
+            self._values += 1
+        elif isinstance(event, yaml.CollectionEndEvent):
+            done = self._open.pop()
+            value = self._members(done.children) if done.is_mapping else tuple(done.children)
+            node = Node(value, done.line, done.anchor is not None)
+            self._attach(node, done.anchor, done.height + 1, self._values - done.values_before)
+        elif isinstance(event, yaml.AliasEvent):
+            self._take_alias(str(event.anchor), line)
+
+    def _take_alias(self, anchor: str, line: int) -> None:
+        if anchor not in self._anchors:
+            raise _Unreadable(line, f"*{shortened(anchor)} needs a finished &{shortened(anchor)} above it")
+        node, height, values = self._anchors[anchor]
+        self._check_nesting(height, line)
+        self._values += values
+        if self._values > MAX_YAML_VALUES:
+            raise _Unreadable(line, f"aliases expand to over {MAX_YAML_VALUES:,} values, the limit; use a sweep")
+        self._attach(Node(node.value, line), None, height, values)
+
+    def _check_nesting(self, height: int, line: int) -> None:
+        if len(self._open) + height > MAX_NESTING:
+            raise _Unreadable(line, f"is nested over {MAX_NESTING} deep, the limit")
+
+    def _attach(self, node: Node, anchor: str | None, height: int, values: int) -> None:
+        if anchor is not None:
+            self._anchors[anchor] = node, height, values
+        if self._open:
+            parent = self._open[-1]
+            parent.children.append(node)
+            parent.height = max(parent.height, height)
+        elif node.value != "":
+            if self.root is not None:
+                raise _Unreadable(node.line, "a second document starts here; give each its own file")
+            self.root = node
+
+    def _members(self, children: list[Node]) -> dict[str, Node]:
+        members: dict[str, Node] = {}
+        for key, node in zip(children[::2], children[1::2], strict=True):
+            if not isinstance(key.value, str):
+                self._report(key, "a key must be a word, not a list or a mapping")
+            elif key.value in members:
+                first = members[key.value].line
+                self._report(key, f"{shortened(key.value)}: given twice, first on line {first}; keep one")
+            else:
+                members[key.value] = node if node.line == key.line else replace(node, line=key.line)
+        merged = members.pop("<<", None)
+        return members if merged is None else self._with_merged(members, merged)
+
+    def _with_merged(self, own: dict[str, Node], merged: Node) -> dict[str, Node]:
+        members: dict[str, Node] = {}
+        level = 1
+        for parent in merged.value if isinstance(merged.value, tuple) else (merged,):
+            if not isinstance(parent.value, dict):
+                self._report(merged, "<<: takes a mapping, such as *base, or a list of them")
+                continue
+            for key, node in parent.value.items():
+                members.setdefault(key, Node(node.value, node.line, inherited=level + node.inherited))
+            level += 1 + max((node.inherited for node in parent.value.values()), default=0)
+        return members | own
+
+    def _report(self, node: Node, message: str) -> None:
+        self._mistakes.add(Place(self._source, node.line), message)
