@@ -30,6 +30,7 @@ class KernelResult:
     best: Measurement  # the fastest ok config (untimed: the default one), else the most telling other
     default: Measurement | None  # the kernel's own first choice
     configs: tuple[Measurement, ...]  # all, in file order
+    failed_configs: int
 
 
 def kernel_results(cases: Iterable[Case]) -> list[KernelResult]:
@@ -49,13 +50,13 @@ def rank(measurement: Measurement) -> tuple[int, bool, float, bool]:
 def _kernel_result(cases: Sequence[Case]) -> KernelResult:
     if len(cases) == 1:
         only = _merge(cases)
-        return KernelResult(only, only if only.case.default else None, (only,))
+        return KernelResult(only, only if only.case.default else None, (only,), int(only.case.status.failed))
     by_config: dict[str, list[Case]] = {}
     for case in cases:
         by_config.setdefault(config_key(case.config), []).append(case)
     configs = tuple(map(_merge, by_config.values()))
     default = min((config for config in configs if config.case.default), key=rank, default=None)
-    return KernelResult(min(configs, key=rank), default, configs)
+    return KernelResult(min(configs, key=rank), default, configs, sum(config.case.status.failed for config in configs))
 
 
 def _merge(records: Sequence[Case]) -> Measurement:

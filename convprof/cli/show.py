@@ -1,0 +1,65 @@
+"""convprof show: stored runs as tables."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from convprof.text import notice, printable
+
+if TYPE_CHECKING:
+    from convprof.results.run_file import Run
+
+
+@click.command(short_help="Print stored runs as tables, CSV, JSON or Markdown.")
+@click.argument("paths", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False))
+@click.option(
+    "--format",
+    "output_format",
+    type=click.Choice(["table", "csv", "json", "markdown"]),
+    default="table",
+    show_default=True,
+    help="csv and json have every key; table and markdown are for reading.",
+)
+@click.option("--all", "every_config", is_flag=True, help="List every config, not only each kernel's best.")
+@click.option("--match", "globs", metavar="GLOB", multiple=True, help="Keep the problems whose names match.")
+def show(paths: tuple[Path, ...], output_format: str, every_config: bool, globs: tuple[str, ...]) -> None:
+    """Print the results in each RUN, a file that `convprof run` wrote.
+
+    The exit status is 0 for a readable run, even one with failed cases.
+    """
+    from convprof.report.case_rows import brief_rows, case_columns, case_rows
+    from convprof.report.export import write_csv, write_json, write_markdown, write_table
+    from convprof.report.summary import write_summary
+    from convprof.results.run_file import collector_paused, read_run
+
+    with collector_paused():
+        runs = [_matching(read_run(path), globs) for path in paths]
+        rows = (row for run in runs for row in case_rows(run, every_config))
+        if output_format == "json":
+            write_json(rows, sys.stdout)
+        elif output_format == "csv":
+            write_csv(case_columns(), rows, sys.stdout)
+        elif output_format == "markdown":
+            write_markdown(*brief_rows(runs, every_config), sys.stdout)
+        elif every_config:
+            write_table(*brief_rows(runs, every_config), sys.stdout)
+        else:
+            for index, run in enumerate(runs):
+                if len(runs) > 1:
+                    print("\n" * bool(index) + printable(f"==> {run.path} <=="))
+                write_summary(run, sys.stdout)
+
+
+def _matching(run: "Run", globs: tuple[str, ...]) -> "Run":
+    from dataclasses import replace
+    from fnmatch import fnmatchcase
+
+    if not globs:
+        return run
+    names = {case.problem.name for case in run.cases}
+    kept = {name for name in names if any(name == glob or fnmatchcase(name, glob) for glob in globs)}
+    if names and not kept:
+        notice(f"{run.path}: no problem's name matches {' or '.join(globs)}; one is named {run.cases[0].problem.name}")
+    return replace(run, cases=tuple(case for case in run.cases if case.problem.name in kept))

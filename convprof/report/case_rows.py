@@ -1,0 +1,111 @@
+"""The results of a run as flat rows of JSON values."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from convprof.problems.problem import Problem
+from convprof.report.labels import problem_labels
+from convprof.report.problem_rows import problem_row
+from convprof.results.case import Case, Conditions, Config, Status
+from convprof.results.measurement import KernelResult, Measurement, kernel_results
+from convprof.results.rates import gbps, roofline_share, tflops
+from convprof.results.run_file import Run
+
+_NO_CONDITIONS = Conditions()
+
+
+def case_rows(run: Run, every_config: bool) -> Iterator[dict[str, Any]]:
+    """Rows with every key, for programs."""
+    about_run = {"sustained": run.header.settings.sustained, "run": str(run.path)}
+    problem, about_problem = None, {}
+    for result, measurement in _chosen(run, every_config):
+        if measurement.case.problem is not problem:
+            problem = measurement.case.problem
+            about_problem = problem_row(problem)
+        yield {**about_problem, **_about_case(result, measurement, about_problem), **about_run}
+
+
+def case_columns() -> list[str]:
+    """The keys of `case_rows`, which a run with no cases needs too."""
+    problem = Problem.from_stated({"c": 1, "k": 1, "size": [1], "filter": [1]})
+    (result,) = kernel_results([Case(problem, problem.id, "", "", Status.OK)])
+    about_problem = problem_row(problem)
+    return [*about_problem, *_about_case(result, result.best, about_problem), "sustained", "run"]
+
+
+def brief_rows(runs: Sequence[Run], every_config: bool) -> tuple[list[str], list[dict[str, Any]]]:
+    """Columns and rows for people: few columns, and none that is empty throughout."""
+    rows = []
+    for run in runs:
+        labels = problem_labels(run.cases)
+        for _, measurement in _chosen(run, every_config):
+            case, time_us = measurement.case, measurement.time_us
+            share = roofline_share(case.floor_us, time_us)
+            rows.append(
+                {
+                    "run": str(run.path) if len(runs) > 1 else None,
+                    "problem": labels[case.id],
+                    "kernel": case.kernel,
+                    "status": case.status.value,
+                    "µs": time_us,
+                    "TFLOP/s": tflops(case.problem.flops, time_us) if time_us else None,
+                    "% roof": None if share is None else 100 * share,
+                    "config": f"{config_text(case.config)}{' (default)' if case.default else ''}".strip() or None,
+                    "reason": case.reason or "; ".join(case.warnings) or None,
+                }
+            )
+    if not rows:
+        return ["problem", "kernel", "status"], rows
+    return [column for column in rows[0] if any(row[column] is not None for row in rows)], rows
+
+
+def config_text(config: Config) -> str:
+    """In the KEY=VALUE form of --config."""
+    return " ".join(
+        f"{key}={value if type(value) in (str, int) else json.dumps(value, separators=(',', ':'))}"
+        for key, value in config.items()
+    )
+
+
+def _chosen(run: Run, every_config: bool) -> Iterator[tuple[KernelResult, Measurement]]:
+    for result in kernel_results(run.cases):
+        for measurement in result.configs if every_config else (result.best,):
+            yield result, measurement
+
+
+def _about_case(result: KernelResult, measurement: Measurement, about_problem: dict[str, Any]) -> dict[str, Any]:
+    case, time_us, default = measurement.case, measurement.time_us, result.default
+    conditions = case.conditions or _NO_CONDITIONS
+    return {
+        "device": case.device,
+        "kernel": case.kernel,
+        "peer": case.peer,
+        "config": dict(case.config),
+        "status": case.status.value,
+        "reason": case.reason,
+        "time_us": time_us,
+        "prepare_us": case.prepare_us,
+        "tflops": tflops(about_problem["flops"], time_us),
+        "gbps": gbps(about_problem["bytes"], time_us),
+        "floor_us": case.floor_us,
+        "roofline_share": roofline_share(case.floor_us, time_us),
+        "limit": case.limit,
+        "workspace_bytes": case.workspace_bytes,
+        "best": measurement is result.best and measurement.ok,
+        "default": case.default,
+        "default_config": dict(default.case.config) if default else None,
+        "default_time_us": default.time_us if default else None,
+        "failed_configs": result.failed_configs,
+        "process_times_us": measurement.process_times_us,
+        "search_us": case.search_us,
+        "error_share": case.error_share,
+        "timer": case.timer,
+        "cache": case.cache,
+        "sm_clock_mhz": conditions.sm_clock_mhz,
+        "power_w": conditions.power_w,
+        "throttle_reasons": conditions.throttle_reasons,
+        "other_processes": conditions.other_processes,
+        "warnings": case.warnings,
+        "detail": case.detail,
+    }

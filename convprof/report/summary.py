@@ -1,0 +1,189 @@
+"""The default table of a run."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import TextIO
+
+from convprof.report.export import bold, figure
+from convprof.report.grid import Column, write_grid
+from convprof.report.labels import problem_labels
+from convprof.report.remarks import counted, remarks
+from convprof.results.case import Case, Status
+from convprof.results.header import Header
+from convprof.results.measurement import KernelResult, Measurement
+from convprof.results.rates import mean_speedup, roofline_share, speedup, tflops
+from convprof.results.run_file import Run, collector_paused
+from convprof.results.standing import Standing, standings
+from convprof.text import printable
+
+_TIMERS = {"graph": "CUDA graph replay", "events": "CUDA events", "clock": "the clock"}
+_LEGEND = {"roof": "share of the roofline, floor over time", "default": "µs of the peer's own first choice"}
+
+
+def write_summary(run: Run, stream: TextIO) -> None:
+    by_device: dict[str, list[Case]] = {}
+    for case in run.cases:
+        by_device.setdefault(case.device, []).append(case)
+    if not by_device:
+        stream.write(f"{printable(run.header.machine.device)}: no cases\n")
+    with collector_paused():
+        for index, (device, cases) in enumerate(by_device.items()):
+            stream.write("\n" * bool(index) + bold(printable(f"{device}: {_mode(run.header, cases)}"), stream) + "\n")
+            _write_device(cases, stream)
+
+
+def _mode(header: Header, cases: Sequence[Case]) -> str:
+    """How the cases were really timed, which is not always what was asked for."""
+    timed = [case for case in cases if case.samples_us]
+    if not timed:
+        return "checked, not timed" if header.settings.check_only else "nothing was timed"
+    parts = ["sustained" if header.settings.sustained else "bursts"]
+    if caches := dict.fromkeys(case.cache for case in timed if case.cache):
+        parts.append(f"{' and '.join(caches)} cache")
+    if timers := dict.fromkeys(_TIMERS.get(case.timer, case.timer) for case in timed if case.timer):
+        parts.append(f"timed by {' and '.join(timers)}")
+    if (processes := len({case.repeat for case in timed})) > 1:
+        parts.append(f"median of {processes} processes")
+    return ", ".join(parts)
+
+
+def _write_device(cases: Sequence[Case], stream: TextIO) -> None:
+    problems = standings(cases)
+    labels = {key: printable(label) for key, label in problem_labels(cases).items()}
+    is_peer = {case.kernel: case.peer for case in cases}
+    kernels = sorted(is_peer, key=is_peer.__getitem__)
+    timed = any(result.best.time_us for problem in problems for result in problem.kernels.values())
+    if timed:
+        _write_best(problems, labels, stream)
+    # The first table has room for one own kernel and one peer.
+    if not timed or len(kernels) > len(set(is_peer.values())):
+        stream.write("\n")
+        group = "µs by kernel" if timed else ""
+        columns = [
+            Column(printable(kernel), [_outcome(problem.kernels.get(kernel)) for problem in problems], timed, group)
+            for kernel in kernels
+        ]
+        write_grid(Column("problem", [labels[problem.id] for problem in problems]), columns, stream)
+    stream.write("\n")
+    _write_kernel_totals(problems, kernels, stream)
+    if lines := remarks(problems, labels):
+        stream.write("\n")
+        stream.writelines(line + "\n" for line in lines)
+
+
+def _write_best(problems: Sequence[Standing], labels: Mapping[str, str], stream: TextIO) -> None:
+    """A line per problem and one of totals, with the best own kernel beside the best peer."""
+    own, peer = [problem.own for problem in problems], [problem.peer for problem in problems]
+    timed_sides = [side for side in (own, peer) if any(result and result.best.time_us for result in side)]
+    # Totals compare like with like, so they leave out a problem that only one side ran.
+    weights = [
+        problem.problem.count if all(result and result.best.time_us for result in results) else 0
+        for problem, *results in zip(problems, *timed_sides, strict=True)
+    ]
+    flops = [problem.problem.flops for problem in problems]
+    speedups = [problem.over_peer(problem.own) for problem in problems]
+    overall = speedup(_total_us(own, weights), _total_us(peer, weights))
+    counts = [f"×{problem.problem.count}" if problem.problem.count != 1 else "" for problem in problems]
+    columns = [
+        Column("", [*counts, ""]),
+        Column("limit", [*map(_limit, problems), ""], to_right=False),
+        *_side(own, flops, weights, is_peer=False),
+        *_side(peer, flops, weights, is_peer=True),
+        Column("speed-up", [*map(_times, speedups), _times(overall)]),
+    ]
+    stream.write("\n")
+    write_grid(Column("problem", [*(labels[problem.id] for problem in problems), "total"]), columns, stream)
+    stream.write("\n")
+    shown = {column.heading for column in columns if any(column.cells)}
+    if legend := [f"{heading}: {meaning}." for heading, meaning in _LEGEND.items() if heading in shown]:
+        stream.write(" ".join(legend) + "\n")
+    stream.write(f"Totals are weighted by count; this one covers {_part(sum(map(bool, weights)), problems)}.\n")
+    mean, compared = mean_speedup(speedups)
+    if mean:
+        stream.write(f"Speed-up over the best peer: {_times(mean)}, geometric mean of {_part(compared, problems)}.\n")
+
+
+def _side(
+    results: Sequence[KernelResult | None], flops: Sequence[int], weights: Sequence[int], is_peer: bool
+) -> list[Column]:
+    """The columns of the own kernels or of the peers, each ending in its total."""
+    names = list({result.best.case.kernel for result in results if result})
+    if not names:
+        return []
+    group = printable(names[0]) if len(names) == 1 else "best peer" if is_peer else "best own kernel"
+    times = [*(result.best.time_us if result else None for result in results), _total_us(results, weights)]
+    floors = [result.best.case.floor_us if result else None for result in results]
+    floors.append(_weighted(floors, weights))
+    flops = [*flops, sum(work * weight for work, weight in zip(flops, weights, strict=True))]
+    shares = map(roofline_share, floors, times)
+    columns = [
+        Column("µs", [*map(_outcome, results), _number(times[-1])], group=group),
+        Column("TFLOP/s", [*map(_number, map(tflops, flops, times))], group=group, spare=is_peer),
+        Column("roof", [f"{share:.0%}" if share else "" for share in shares], group=group, spare=is_peer),
+    ]
+    if len(names) > 1:
+        winners = [printable(result.best.case.kernel) if result and result.best.ok else "" for result in results]
+        columns.insert(0, Column("kernel", [*winners, ""], to_right=False, group=group))
+    if is_peer:
+        defaults = [result.default if result and result.best.ok else None for result in results]
+        total_us = _weighted([default.time_us if default else None for default in defaults], weights)
+        cells = [_time_or_status(default) if default else "" for default in defaults]
+        columns.append(Column("default", [*cells, _number(total_us)], group=group))
+    return columns
+
+
+def _write_kernel_totals(problems: Sequence[Standing], kernels: Sequence[str], stream: TextIO) -> None:
+    solved, totals, means, statuses = [], [], [], []
+    for kernel in kernels:
+        ran = [(problem, result) for problem in problems if (result := problem.kernels.get(kernel))]
+        solved.append(f"{sum(result.best.ok for _, result in ran):,} of {len(problems):,}")
+        totals.append(_number(sum(problem.problem.count * (result.best.time_us or 0) for problem, result in ran)))
+        mean, compared = mean_speedup(problem.over_peer(result) for problem, result in ran if not result.best.case.peer)
+        means.append(f"{_times(mean)} over {compared:,}" if mean else "")
+        tally = Counter(config.case.status for _, result in ran for config in result.configs)
+        statuses.append(", ".join(f"{tally[status]:,} {status}" for status in Status if tally[status]))
+    columns = [
+        Column("problems ok", solved),
+        Column("total µs", totals),
+        Column("mean speed-up", means),
+        Column("cases", statuses, to_right=False),
+    ]
+    write_grid(Column("kernel", [*map(printable, kernels)]), columns, stream)
+
+
+def _total_us(results: Sequence[KernelResult | None], weights: Sequence[int]) -> float | None:
+    return _weighted([result.best.time_us if result else None for result in results], weights)
+
+
+def _weighted(values: Sequence[float | None], weights: Sequence[int]) -> float | None:
+    """None if a value that counts is missing, as a partial sum would flatter."""
+    terms = [(value or 0.0) * weight for value, weight in zip(values, weights, strict=True) if weight]
+    return sum(terms) if terms and all(terms) else None
+
+
+def _limit(problem: Standing) -> str:
+    limits = (result.best.case.limit for result in (problem.own, problem.peer) if result)
+    return printable(next(filter(None, limits), ""))
+
+
+def _outcome(result: KernelResult | None) -> str:
+    return _time_or_status(result.best) if result else ""
+
+
+def _time_or_status(measurement: Measurement) -> str:
+    if measurement.time_us is not None:
+        return figure(measurement.time_us)
+    return "-" if measurement.case.status is Status.UNSUPPORTED else measurement.case.status.value
+
+
+def _number(value: float | None) -> str:
+    return figure(value) if value else ""
+
+
+def _times(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:,.2f}×" if ratio >= 0.1 else f"{ratio:.2g}×"
+
+
+def _part(some: int, problems: Sequence[Standing]) -> str:
+    whole = counted(len(problems), "problem")
+    return whole if some == len(problems) else f"{some:,} of {whole}"
