@@ -24,7 +24,7 @@ problems:
   # Padding wider than the filter: border outputs see no input at all and must be zero.
   - {name: dense.wide-pad, c: 8, size: 5x6, k: 16, filter: 2, pad: 4x3}
   # A stride longer than the filter skips inputs, and leaves some over at the end.
-  - {name: dense.skips, n: 5, c: 56, size: 19x22, k: 104, filter: 1x2, stride: 3x4}
+  - {name: dense.skips, n: 5, c: 56, size: 20x23, k: 104, filter: 1x2, stride: 3x4}
   # One output pixel an image: a tile spans many images.
   - {name: dense.one-pixel, n: 131, c: 24, size: 5x3, k: 40, filter: 5x3}
   # Sums of 9,288 terms wrap a pipeline many times, and show sums kept in 16 bits.

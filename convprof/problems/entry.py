@@ -59,7 +59,7 @@ class SettingsReader:
     def __init__(self, mistakes: Mistakes) -> None:
         self._mistakes = mistakes
         self._given: dict[tuple[Key, Strength], Setting] = {}
-        self._misspelled: list[Setting] = []
+        self._misspelled: dict[Key, Setting] = {}
 
     def add(self, spelling: str, read: Callable[[Key], Sequence[Value]], place: Place, strength: Strength) -> None:
         key = find_key(spelling)
@@ -67,7 +67,7 @@ class SettingsReader:
             self._mistakes.add(place, f"{shortened(spelling)}: {unknown_field_advice(spelling)}")
             # Standing in for the field it was meant to be keeps that one from being reported as missing too.
             meant = find_key(likely_spelling(spelling) or "") or Key("unknown")
-            self._misspelled.append(Setting(meant, spelling, (), place, strength))
+            self._misspelled[meant] = Setting(meant, spelling, (), place, strength)
             return
         values: Sequence[Value] = ()
         try:
@@ -80,7 +80,7 @@ class SettingsReader:
         self._given[key, strength] = Setting(key, spelling, values, place, strength)
 
     def settings(self) -> Settings:
-        return (*self._given.values(), *self._misspelled)
+        return (*self._given.values(), *self._misspelled.values())
 
 
 def varying_together(rows: Sequence[Settings]) -> tuple[Settings, ...]:

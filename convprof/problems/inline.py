@@ -13,6 +13,7 @@ from convprof.problems.values import Scalar, Typed, UnevenPad, Value, read_sweep
 
 _KEY = re.compile(r"(?<![^\s,])([\w-]+)\s*=")
 _PUNCTUATION = re.compile(r"([][(),])")
+_WRITTEN_ORDER = tuple(dict.fromkeys(("n", "c", "size", *FIELDS)))
 
 
 def looks_inline(text: str) -> bool:
@@ -53,9 +54,6 @@ def short_fields(problem: Problem) -> dict[str, str]:
             value = stated[field]
             texts[field] = value_text(_shortest(field, value) if isinstance(value, list) else value)
     return texts
-
-
-_WRITTEN_ORDER = tuple(dict.fromkeys(("n", "c", "size", *FIELDS)))
 
 
 def _shortest(field: str, axes: list[Scalar]) -> Value:

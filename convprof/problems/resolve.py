@@ -39,7 +39,7 @@ def missing_fields(settings: Sequence[Setting]) -> list[Fault]:
 
 def resolve(settings: Sequence[Setting], values: Sequence[Value], name: str) -> Problem:
     """`settings` lack no required field, and `values` has one of the values of each."""
-    whole: dict[str, Any] = {}
+    whole: dict[str, Any] = dict(_AXIS_DEFAULTS)
     single_axes: list[tuple[Key, Value]] = []
     for setting, value in zip(settings, values, strict=True):
         if setting.key.axis:
@@ -51,8 +51,7 @@ def resolve(settings: Sequence[Setting], values: Sequence[Value], name: str) -> 
         _refuse_axes_given_twice(settings, whole)
         _apply_single_axes(whole, single_axes, rank)
     size, taps, stride, dilation, pad, output_pad = (
-        axes if isinstance(axes := whole.get(field, _AXIS_DEFAULTS.get(field)), tuple) else (axes,) * rank
-        for field in AXIS_FIELDS
+        axes if isinstance(axes := whole[field], tuple) else (axes,) * rank for field in AXIS_FIELDS
     )
     transposed = whole.get("transposed", False)
     pads, output_pads = zip(
@@ -122,7 +121,7 @@ def _refuse_axes_given_twice(settings: Sequence[Setting], whole: dict[str, Any])
 
 def _apply_single_axes(whole: dict[str, Any], single_axes: list[tuple[Key, Value]], rank: int) -> None:
     for key, value in single_axes:
-        rest = whole.get(key.field, _AXIS_DEFAULTS.get(key.field))
+        rest = whole.get(key.field)
         axes = list(rest) if isinstance(rest, tuple) else [rest] * rank
         axes[-key.axis] = value
         whole[key.field] = tuple(axes)

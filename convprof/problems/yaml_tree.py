@@ -18,6 +18,7 @@ _PLAIN_TAGS = {
     "!",
     *(f"tag:yaml.org,2002:{tag}" for tag in ("str", "int", "bool", "null", "seq", "map", "merge")),
 }
+_TOO_DEEP = f"is nested over {MAX_NESTING} deep, the limit"
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +70,8 @@ def read_tree(text: str, source: str, mistakes: Mistakes) -> Node | None:
 def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
     lines = text.rstrip("\n").split("\n")
     line = min(error.problem_mark.line + 1, len(lines)) if error.problem_mark else 0
+    if "nesting depth" in str(error.problem):  # newer libyaml, reading ahead, meets its own limit first
+        return line, _TOO_DEEP
     message = f"not valid YAML: {error.problem}"
     if error.context and error.context_mark and error.context_mark.line + 1 < line:
         message += f" {error.context} that starts on line {error.context_mark.line + 1}"
@@ -118,7 +121,7 @@ class _Builder:
 
     def _check_nesting(self, height: int, line: int) -> None:
         if len(self._open) + height > MAX_NESTING:
-            raise _Unreadable(line, f"is nested over {MAX_NESTING} deep, the limit")
+            raise _Unreadable(line, _TOO_DEEP)
 
     def _attach(self, node: Node, anchor: str | None, height: int, values: int) -> None:
         if anchor is not None:

@@ -1,0 +1,51 @@
+"""convprof problems"""
+
+import sys
+
+import click
+
+from convprof.cli.sources import source_options
+from convprof.problems.limits import MAX_YAML_BYTES
+from convprof.text import notice
+
+
+@click.command(short_help="Validate, expand and convert problems.")
+@source_options
+@click.option(
+    "--format",
+    "output_format",
+    type=click.Choice(["table", "json", "yaml"]),
+    default="table",
+    show_default=True,
+    help="yaml is a problem file with every sweep written out.",
+)
+def problems(
+    sources: tuple[str, ...], overrides: tuple[str, ...], patterns: tuple[str, ...], output_format: str
+) -> None:
+    """Validate, expand and convert problems.
+
+    SOURCE is a YAML file, the name of a shipped set (such as smoke or resnet50), - for standard input,
+    or one problem in quotes, where commas sweep and brackets hold axes:
+
+    \b
+      convprof problems "n=1,8 c=64 size=56x56 k=64 filter=3 pad=1"
+      convprof problems resnet50 --set n=1 --match "res2.*" --format yaml
+    """
+    from convprof.problems.sources import load_problems
+    from convprof.problems.yaml_writer import yaml_lines
+    from convprof.report.export import write_json
+    from convprof.report.problem_rows import problem_row
+    from convprof.report.problem_table import write_problem_table
+
+    loaded = load_problems(sources, overrides, patterns)
+    if output_format == "table":
+        write_problem_table(loaded, sys.stdout)
+    elif output_format == "json":
+        write_json(map(problem_row, loaded), sys.stdout)
+    else:
+        # As bytes, because YAML is UTF-8 whatever the locale.
+        written_bytes = sum(sys.stdout.buffer.write(line.encode()) for line in yaml_lines(loaded))
+        if written_bytes > MAX_YAML_BYTES:
+            notice(
+                f"note: this is over {MAX_YAML_BYTES // 2**20} MB, too much YAML to read back; split it with --match"
+            )
