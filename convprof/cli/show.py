@@ -1,6 +1,8 @@
 """convprof show: stored runs as tables."""
 
 import sys
+from fnmatch import fnmatchcase
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -54,12 +56,17 @@ def show(paths: tuple[Path, ...], output_format: str, every_config: bool, globs:
 
 def _matching(run: "Run", globs: tuple[str, ...]) -> "Run":
     from dataclasses import replace
-    from fnmatch import fnmatchcase
 
     if not globs:
         return run
     names = {case.problem.name for case in run.cases}
-    kept = {name for name in names if any(name == glob or fnmatchcase(name, glob) for glob in globs)}
+    kept = {name for name in names if _matches(name, globs)}
     if names and not kept:
         notice(f"{run.path}: no problem's name matches {' or '.join(globs)}; one is named {run.cases[0].problem.name}")
     return replace(run, cases=tuple(case for case in run.cases if case.problem.name in kept))
+
+
+def _matches(name: str, globs: tuple[str, ...]) -> bool:
+    """As in `run`, "body" also takes the points of its sweep, such as "body/n=8"."""
+    stems = accumulate(name.split("/"), "{}/{}".format)
+    return any(stem == glob or fnmatchcase(stem, glob) for stem in stems for glob in globs)

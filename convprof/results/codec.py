@@ -53,26 +53,29 @@ def field_values(instance: Any, keep_defaults: bool = False) -> dict[str, Any]:
     return {name: value for name, value, default in values if keep_defaults or value != default}
 
 
-def dataclass_decoder(cls: type[T], given: tuple[str, ...] = ()) -> Callable[..., T]:
-    """A function from a JSON object to `cls`, which ignores unknown keys. It takes the `given` fields as keywords."""
+def dataclass_decoder(cls: type[T], given: int = 0) -> Callable[..., T]:
+    """A function from a JSON object to `cls` that ignores unknown keys. Its caller passes the first `given` fields."""
     hints, defaults = get_type_hints(cls), _defaults(cast(type, cls))
-    required = [name for name, default in defaults.items() if default is MISSING]
-    plan = {name: (_plain_types(hints[name]), _decoder(hints[name])) for name in defaults if name not in given}
+    names = list(defaults)[given:]
+    # Positional arguments build a dataclass twice as fast as keywords.
+    plan = {name: (index, _plain_types(hints[name]), _decoder(hints[name])) for index, name in enumerate(names)}
+    blank = [defaults[name] for name in names]
+    required = {name for name in names if defaults[name] is MISSING}
 
-    def decode(record: Any, **values: Any) -> T:
+    def decode(record: Any, *first: Any) -> T:
         if type(record) is not dict:
             raise expected("an object", record)
+        if not record.keys() >= required:
+            raise Malformed("missing", ", ".join(sorted(required - record.keys())))
+        values = blank.copy()
         for name, value in record.items():
             if name in plan:
-                plain, decoder = plan[name]
+                index, plain, decoder = plan[name]
                 try:
-                    values[name] = value if type(value) in plain else decoder(value)
+                    values[index] = value if type(value) in plain else decoder(value)
                 except Malformed as error:
                     raise error.under(name) from None
-        try:
-            return cls(**values)
-        except TypeError:
-            raise Malformed("missing", ", ".join(name for name in required if name not in values)) from None
+        return cls(*first, *values)
 
     return decode
 
@@ -90,7 +93,7 @@ def _plain_types(hint: Any) -> frozenset[type]:
     if hint is Any:
         return frozenset((str, bool, int, NoneType))
     options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
-    return frozenset(option for option in options if option in (str, bool, NoneType))
+    return frozenset(option for option in options if option in (str, bool, int, NoneType))
 
 
 def _decoder(hint: Any) -> Decoder:

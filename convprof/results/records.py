@@ -4,6 +4,7 @@ from itertools import chain
 from typing import Any
 
 from convprof.problems.elements import ELEMENTS
+from convprof.problems.limits import MAX_FILTER
 from convprof.problems.problem import OPS, Problem
 from convprof.results.case import Case
 from convprof.results.codec import LARGEST, Malformed, dataclass_decoder, encode, expected, field_values
@@ -13,7 +14,7 @@ FORMAT = "convprof-run"
 VERSION = 1
 
 decode_header = dataclass_decoder(Header)
-_decode_case = dataclass_decoder(Case, given=("problem",))
+_decode_case = dataclass_decoder(Case, given=1)
 
 
 def encode_header(header: Header) -> dict[str, Any]:
@@ -50,7 +51,7 @@ class CaseDecoder:
         key = problem_id, name, count
         if (problem := self._problems.get(key)) is None:
             problem = self._problems[key] = _decode_problem(stated, *key)
-        case = _decode_case(record, problem=problem)
+        case = _decode_case(record, problem)
         if case.samples_us and min(case.samples_us) < 0:
             raise expected("times of 0 or more", min(case.samples_us), "samples_us")
         return case
@@ -80,6 +81,7 @@ def _is_sound(p: Problem) -> bool:
         and min(positive) > 0
         and min(numbers) > -LARGEST
         and max(numbers) < LARGEST
+        and max(p.filter) <= MAX_FILTER
         and p.op in OPS
         and p.out_dtype in ELEMENTS
         and type(p.layout) is str

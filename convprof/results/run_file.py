@@ -50,6 +50,9 @@ def collector_paused() -> Iterator[None]:
         yield
     finally:
         if enabled:
+            # This moves everything to the oldest generation, unwalked.
+            gc.freeze()
+            gc.unfreeze()
             gc.enable()
 
 
@@ -92,7 +95,7 @@ def _why_no_header(start: bytes, line: str, record: Any) -> str:
     opening = _dumps({"format": FORMAT})[:-1]
     if not line:
         return "is empty"
-    if record is None and line.strip() == "{":
+    if line == "{\n":
         return "is not a convprof run, which has one record to a line (jq -c restores a pretty-printed one)"
     if record is None and (line.startswith(opening) or opening.startswith(line)):
         return "has a header that is cut off or damaged"
