@@ -1,0 +1,119 @@
+import gzip
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from convprof.results.run_file import read_run
+from tests.results.sample_runs import HEADER, case, write_run
+
+CASES = (case("hopper"), case("direct"), case("cudnn"))
+
+
+def edit(path, line_number, **changes):
+    records = [json.loads(line) for line in path.read_text().splitlines()]
+    records[line_number - 1].update(changes)
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "is empty"),
+        (b"\xef\xbb\xbf\r\n\r\n", "is empty"),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "is a binary file"),
+        (b"\0" * 100, "is a binary file"),
+        (gzip.compress(b"{}"), "unpack it"),
+        (b"problems:\n  - {c: 3}\n", "is not a convprof run"),
+        ("problems:\n".encode("utf-16"), "is not a convprof run"),
+        (b'{"format": "other"}\n', "is not a convprof run"),
+        (b"[" * 100_000, "is not a convprof run"),
+        (b'{\n  "format": "convprof-run"\n}\n', "one record to a line"),
+        (b'{"format":"convprof-run","vers', "header that is cut off"),
+        (b'{"format":"convprof-run","version":7}\n', "is a version 7 run"),
+        (b'{"format":"convprof-run","version":"1"}\n', ":1: damaged header: version"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_file_that_is_no_run_gets_its_cause(cli, content, cause):
+    Path("run.jsonl").write_bytes(content)
+    result = cli("show", "run.jsonl")
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert cause in result.stderr
+
+
+def test_a_missing_file_and_a_directory_are_named(cli):
+    assert "absent: no such file" in cli("show", "absent").stderr
+    assert "is a directory" in cli("show", ".").stderr
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"kernel": 3}, "kernel: expected text, got 3"),
+        ({"status": "fine"}, "status: expected one of ok, wrong"),
+        ({"samples_us": [1.0, "2"]}, "samples_us: expected a number"),
+        ({"samples_us": [float("nan")]}, "samples_us: expected a number"),
+        ({"samples_us": [-1.0]}, "samples_us: expected times of 0 or more"),
+        ({"config": {"tile": [float("inf")]}}, "config: expected a number"),
+        ({"conditions": {"power_w": []}}, "conditions.power_w: expected a number"),
+        ({"count": True}, "count: expected a count"),
+        ({"id": "other", "problem": {"c": 1, "k": 1, "size": [4], "filter": [1], "stride": [0]}}, "problem:"),
+    ],
+)
+def test_a_damaged_record_is_refused_with_its_line_and_field(cli, changes, cause):
+    result = cli("show", edit(write_run(CASES), 3, **changes))
+    assert result.exit_code == 2
+    assert f"run.jsonl:3: damaged record: {cause}" in result.stderr
+
+
+def test_a_torn_line_is_skipped_only_at_the_end(cli):
+    path = write_run(CASES)
+    whole = path.read_text()
+    path.write_text(whole[:-20])
+    result = cli("show", path, "--format", "json")
+    assert (result.exit_code, len(result.rows)) == (0, 2)
+    assert "run.jsonl:4: skipped a torn last line" in result.stderr
+    path.write_text(whole[:-20] + "\n" + whole.splitlines()[1])
+    assert "run.jsonl:4: damaged record: not JSON" in cli("show", path).stderr
+
+
+def test_two_runs_in_one_file_are_refused(cli):
+    path = write_run(CASES)
+    path.write_text(path.read_text() * 2)
+    assert "run.jsonl:5: a second run starts here" in cli("show", path).stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("line_end", ["\r\n", "\r", "\n \n"])
+def test_a_run_survives_editors_and_shells(tmp_path, encoding, line_end):
+    path = write_run(CASES, tmp_path / "run.jsonl")
+    path.write_bytes(("\n" + path.read_text()).replace("\n", line_end).rstrip().encode(encoding))
+    run = read_run(path)
+    assert (run.header, run.cases) == (HEADER, CASES)
+
+
+def test_unknown_keys_are_ignored_and_the_stored_id_stands(cli):
+    path = write_run([replace(case(), id="0123"), replace(case(), id="4567")])
+    edit(path, 1, later={"a": 1})
+    edit(path, 2, later=1, problem={**case().problem.stated(), "epilogue": {"bias": True}})
+    assert [row["id"] for row in cli("show", path, "--format", "json").rows] == ["0123", "4567"]
+    assert "body 4567" in cli("show", path).stdout
+
+
+def test_a_record_serves_outside_readers(tmp_path):
+    header, record = map(json.loads, write_run([case(outcome=10)], tmp_path / "run").read_text().splitlines())
+    assert (header["format"], header["version"], header["settings"]["seed"]) == ("convprof-run", 1, 0)
+    assert record == {
+        "id": case().id,
+        "name": "body",
+        "count": 1,
+        "problem": {"c": 100, "k": 1000, "size": [100, 100], "filter": [1, 1]},
+        "device": "H100",
+        "kernel": "hopper",
+        "status": "ok",
+        "samples_us": [9.0, 10.0, 30.0],
+        "time_us": 10.0,
+    }
