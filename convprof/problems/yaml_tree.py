@@ -77,6 +77,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> tuple[int, str]:
         message += f" {error.context} that starts on line {error.context_mark.line + 1}"
     if line and "\t" in lines[line - 1]:
         message += "; indent with spaces, not tabs"
+    elif line and lines[line - 1].startswith("```"):
+        message += "; remove the Markdown fence (```)"
     return line, message
 
 

@@ -83,6 +83,7 @@ BAD_FILES = {
     "is not allowed": b"problems: !!python/object/apply:print [1]",
     "indent with spaces, not tabs": b"problems:\n\t- c: 1\n",
     "that starts on line 2": b"problems:\n  - {c: 1\n  - {c: 2}\n",
+    "remove the Markdown fence": f"```yaml\n{FILE}```".encode(),
     "a second document": FILE.encode() + b"---\n" + FILE.encode(),
     "not a problem file": b"n,c,k\n1,2,3\n",
     "problem: did you mean problems?": b"problem: []",
