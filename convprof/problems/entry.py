@@ -100,6 +100,7 @@ def _strongest(settings: Iterable[Setting]) -> list[Setting]:
     for setting in settings:
         slot = setting.key.field, setting.key.axis
         if slot not in best or setting.strength >= best[slot].strength:
+            best.pop(slot, None)  # so that sweeps nest in the order in which they were written
             best[slot] = setting
     return [
         setting
