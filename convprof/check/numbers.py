@@ -1,0 +1,50 @@
+"""Converts between stored bits and fp64, the same way on every device."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from convprof.devices.device import Array
+from convprof.kernel.arrays import numpy_dtype
+from convprof.problems.elements import ELEMENTS
+
+
+def bits_dtype(dtype: str) -> Any:
+    """The unsigned type in which the checker holds an operand."""
+    return np.dtype(f"u{ELEMENTS[dtype].bytes}")
+
+
+def value_range(dtype: str) -> tuple[float, float]:
+    element = ELEMENTS[dtype]
+    return -element.largest - element.is_integer, element.largest
+
+
+def encode(values: Array, dtype: str) -> Array:
+    """Host values, rounded to `dtype`, as bits."""
+    return values.astype(numpy_dtype(dtype)).view(bits_dtype(dtype))
+
+
+def decode(xp: Any, bits: Array, dtype: str) -> Array:
+    """A new contiguous fp64 array."""
+    if ELEMENTS[dtype].bytes <= 2:
+        return _table(xp, dtype).take(bits)
+    return bits.view(numpy_dtype(dtype)).astype("float64", order="C")
+
+
+@cache
+def _table(xp: Any, dtype: str) -> Array:
+    """Infinities read as the largest value: a narrow output may either overflow or saturate."""
+    every = np.arange(256 ** ELEMENTS[dtype].bytes).astype(bits_dtype(dtype))
+    with np.errstate(invalid="ignore"):
+        return xp.asarray(every.view(numpy_dtype(dtype)).astype("float64").clip(*value_range(dtype)))
+
+
+def round_whole_numbers(values: Array, dtype: str) -> Array:
+    """Whole numbers within the range of `dtype`, rounded to it: to nearest, ties to even."""
+    element = ELEMENTS[dtype]
+    if element.bytes > 2 or element.is_integer:
+        return values
+    # Veltkamp's splitting leaves exactly the leading bits.
+    scaled = values * (2.0 ** (53 - element.precision_bits) + 1)
+    return scaled - (scaled - values)

@@ -1,0 +1,75 @@
+"""convprof build: compile only."""
+
+import sys
+from contextlib import redirect_stdout
+
+import click
+
+from convprof.cli.measuring import config_options, kernel_option
+from convprof.cli.sources import source_options
+from convprof.errors import Exit
+from convprof.text import notice
+
+
+@click.command(short_help="Compile kernels, with no GPU, and show their registers, spills and shared memory.")
+@source_options
+@click.option("--arch", default="sm_90a", show_default=True, help="The architecture to compile for.")
+@kernel_option
+@config_options
+@click.option("--format", "output_format", type=click.Choice(["table", "json"]), default="table", show_default=True)
+def build(
+    sources: tuple[str, ...],
+    overrides: tuple[str, ...],
+    patterns: tuple[str, ...],
+    arch: str,
+    kernels: tuple[str, ...],
+    tune: str,
+    pinned: dict[str, str],
+    output_format: str,
+) -> Exit:
+    """Compile CUDA kernels for the problems of each SOURCE, into the cache that `run` uses."""
+    from convprof.devices.target import typical_target
+    from convprof.kernel.catalog import select
+    from convprof.measure.building import build_all
+    from convprof.problems.sources import load_problems
+    from convprof.report.export import write_json, write_table
+    from convprof.report.labels import config_label
+    from convprof.results.case import Status
+    from convprof.results.header import Settings
+
+    problems, refs, target = load_problems(sources, overrides, patterns), select(kernels), typical_target(arch)
+    with redirect_stdout(sys.stderr):
+        outcomes = list(build_all(refs, problems, target, Settings(tune=tune, pinned=pinned)))
+    rows = [
+        {
+            "problem": each.problem.name,
+            "kernel": each.kernel,
+            "config": each.config if output_format == "json" else config_label(each.config),
+            "function": function.function,
+            "registers": function.registers,
+            "spill_bytes": function.spill_bytes,
+            "shared_bytes": function.static_shared_bytes + each.built.shared_bytes,
+        }
+        for each in outcomes
+        for binary in each.built.binaries
+        for function in binary.resources
+    ]
+    if output_format == "json":
+        write_json(rows, sys.stdout)
+    elif rows:
+        write_table(list(rows[0]), rows, sys.stdout)
+    troubles: dict[tuple[str, Status, str | None], list[int]] = {}
+    for index, each in enumerate(outcomes):
+        if each.status is not Status.OK:
+            troubles.setdefault((each.kernel, each.status, each.reason), []).append(index)
+    for (kernel, status, reason), (first, *others) in troubles.items():
+        more = f" and {len(others)} more" if others else ""
+        detail = "".join(f"\n  {line}" for line in (outcomes[first].detail or "").splitlines())
+        notice(f"{kernel}  {outcomes[first].problem.name}{more}  {status}: {reason}{detail}")
+    if any(each.status.failed for each in outcomes):
+        return Exit.FAILED
+    compiled = {row["kernel"] for row in rows}
+    if idle := [ref.name for ref in refs if ref.name not in compiled and not (ref.groups and rows)]:
+        notice(f"nothing was compiled for {', '.join(idle)}")
+        return Exit.NOTHING_RAN
+    return Exit.OK

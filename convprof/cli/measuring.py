@@ -1,0 +1,93 @@
+"""The options shared by the commands that build or measure."""
+
+from collections.abc import Callable, Sequence
+from math import isfinite
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import click
+
+from convprof.errors import InputError
+from convprof.text import notice
+
+if TYPE_CHECKING:
+    from convprof.measure.supervisor import Supervisor
+
+_Command = TypeVar("_Command", bound=Callable[..., object])
+
+
+def _together(*options: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
+    def decorate(command: _Command) -> _Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _pins(_context: click.Context, _parameter: click.Parameter, texts: Sequence[str]) -> dict[str, str]:
+    pinned: dict[str, str] = {}
+    for text in texts:
+        key, equals, value = text.partition("=")
+        if not (key and equals):
+            raise InputError(f"--config {text}: expected KEY=VALUE, such as tile_m=128")
+        if pinned.setdefault(key, value) != value:
+            raise InputError(f"--config {key} is given twice, as {pinned[key]} and as {value}")
+    return pinned
+
+
+def positive(_context: click.Context, _parameter: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not (isfinite(value) and value > 0):
+        raise click.BadParameter(f"{value:g} is not a positive number")
+    return value
+
+
+kernel_option = click.option(
+    "--kernel",
+    "kernels",
+    multiple=True,
+    metavar="NAME|PATH|NAME=PATH",
+    help="A built-in kernel, a group (own, peers, all), or your own .py or folder. Repeatable. [default: all]",
+)
+
+config_options = _together(
+    click.option(
+        "--tune",
+        type=click.Choice(["off", "quick", "full"]),
+        default="quick",
+        show_default=True,
+        help="Each kernel's first config, a short list, or all.",
+    ),
+    click.option(
+        "--config",
+        "pinned",
+        multiple=True,
+        metavar="KEY=VALUE",
+        callback=_pins,
+        help="Pin a config's value. Repeatable.",
+    ),
+)
+
+timing_options = _together(
+    click.option("--device", default="auto", show_default=True, metavar="auto|cpu|cuda[:N]", help="Where to run."),
+    click.option("--sustained", is_flag=True, help="Time each case alone, once the clock has settled under load."),
+    click.option(
+        "--cache",
+        type=click.Choice(["cold", "warm"]),
+        default="cold",
+        show_default=True,
+        help="cold rotates through copies of the operands, so that none stays in the GPU's L2.",
+    ),
+    click.option("--seed", type=click.IntRange(0, 2**53), default=0, metavar="N", help="Of the inputs. [default: 0]"),
+    click.option(
+        "--timeout", type=float, default=120, show_default=True, callback=positive, metavar="SECONDS", help="Per case."
+    ),
+    click.option("--budget", type=float, callback=positive, metavar="SECONDS", help="Stop cleanly after this long."),
+)
+
+
+def introduce(supervisor: "Supervisor", device: str) -> None:
+    """Say what was decided for the user."""
+    if device == "auto" and supervisor.target.kind == "cpu":
+        notice("no GPU found; running on the CPU")
+    for kernel in supervisor.left_out:
+        notice(f"{kernel.name} is left out: {kernel.missing}")

@@ -1,0 +1,133 @@
+"""Compiles CUDA C++ with NVRTC, which needs no GPU."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from convprof.devices.cache import CompileError, cached
+from convprof.devices.driver import checked
+from convprof.devices.includes import hash_with_includes
+from convprof.devices.target import Target
+
+_FUNCTION_REPORT = re.compile(
+    r"Compiling entry function '(?P<name>[^']+)'.*?(?P<stack>\d+) bytes stack frame, (?P<spills>\d+) bytes spill stores"
+    r".*?Used (?P<registers>\d+) registers(?:[^\n]*?(?P<shared>\d+) bytes smem)?",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Resources:
+    function: str
+    registers: int
+    spill_bytes: int
+    stack_bytes: int
+    static_shared_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Binary:
+    key: str
+    path: Path
+    resources: tuple[Resources, ...]
+
+    @classmethod
+    def from_log(cls, key: str, path: Path, log: str) -> "Binary":
+        resources = tuple(
+            Resources(found["name"], *(int(found[name] or 0) for name in ("registers", "spills", "stack", "shared")))
+            for found in _FUNCTION_REPORT.finditer(log)
+        )
+        return cls(key, path, resources)
+
+
+def cache_key(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
+
+
+def compile_cuda(
+    source: Path | str,
+    target: Target,
+    *,
+    defines: Mapping[str, int | str] | None = None,
+    headers: Mapping[str, str] | None = None,
+    include_dirs: Sequence[Path] = (),
+    options: Sequence[str] = (),
+) -> Binary:
+    """Compile a `.cu` file (a Path) or source text (a str) to a cubin, or find it in the cache.
+
+    `headers` gives the text of generated headers by the names under which the source includes them.
+    """
+    path, text = (source, source.read_bytes()) if isinstance(source, Path) else (Path("source.cu"), source.encode())
+    generated = dict(headers or {})
+    flags = [f"-arch={target.arch}", "--ptxas-options=-v", *options]
+    if not any(flag.startswith(("-std", "--std")) for flag in flags):
+        flags.append("-std=c++17")
+    flags += [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in (defines or {}).items()]
+    texts = [text, *(header.encode() for header in generated.values())]
+    hashes = [hash_with_includes(each, path.parent, include_dirs) for each in texts]
+    key = cache_key(hashes, list(generated), flags, nvrtc_version())
+
+    def compile_it() -> tuple[bytes | None, str]:
+        search = [f"-I{folder}" for folder in (path.parent, *include_dirs, *_toolkit_include_dirs())]
+        return _run_nvrtc(text, path, generated, flags + search)
+
+    return Binary.from_log(key, *cached(key, ".cubin", compile_it))
+
+
+def _run_nvrtc(text: bytes, path: Path, headers: Mapping[str, str], flags: list[str]) -> tuple[bytes | None, str]:
+    nvrtc = _nvrtc()
+    if tuple(checked(nvrtc.nvrtcVersion())) >= (12, 9):
+        flags = [*flags, "--no-cache"]  # a hit in NVRTC's own cache would leave the register report out
+    names, texts = [name.encode() for name in headers], [header.encode() for header in headers.values()]
+    program = checked(nvrtc.nvrtcCreateProgram(text, os.fsencode(path), len(names), texts, names))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [os.fsencode(flag) for flag in flags])
+        log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        return None if int(status) else _fetch(program, "CUBIN"), log
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _fetch(program: Any, what: str) -> bytes:
+    # A bytearray: Python shares one-byte `bytes` objects, and NVRTC would write into the shared one.
+    buffer = bytearray(checked(getattr(_nvrtc(), f"nvrtcGet{what}Size")(program)))
+    checked(getattr(_nvrtc(), f"nvrtcGet{what}")(program, buffer))
+    return bytes(buffer)
+
+
+@cache
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        from convprof.devices.discovery import install_hint
+
+        raise CompileError(f"NVRTC is not installed; {install_hint('nvrtc')}") from error
+    return nvrtc
+
+
+@cache
+def nvrtc_version() -> str:
+    """With its patch level, which NVRTC gives only at the top of the PTX that it writes."""
+    nvrtc = _nvrtc()
+    program = checked(nvrtc.nvrtcCreateProgram(b"", b"empty.cu", 0, [], []))
+    checked(nvrtc.nvrtcCompileProgram(program, 0, []))
+    found = re.search(rb", V([0-9.]+)", _fetch(program, "PTX"))
+    nvrtc.nvrtcDestroyProgram(program)
+    return found[1].decode() if found else ".".join(map(str, checked(nvrtc.nvrtcVersion())))
+
+
+@cache
+def _toolkit_include_dirs() -> tuple[str, ...]:
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    found = (find_nvidia_header_directory(package) for package in ("cudart", "cccl", "nvcc"))
+    return tuple(dict.fromkeys(folder for folder in found if folder))

@@ -1,0 +1,91 @@
+"""A GPU: CuPy for its memory and arrays, the driver for graphs and events."""
+
+import platform
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+
+import cupy
+from cuda.bindings import driver as cu
+
+from convprof.devices import cuda_timer
+from convprof.devices.compiler import nvrtc_version
+from convprof.devices.device import Array, Device, Launch, Replay
+from convprof.devices.driver import checked
+from convprof.devices.sensors import Sensors
+from convprof.devices.target import Target, arch_name, peak_tflops
+from convprof.results.case import Conditions
+from convprof.results.header import Machine
+
+
+class CudaDevice(Device):
+    xp = cupy
+    slice_elements = 1 << 26
+
+    def __init__(self, index: int) -> None:
+        self._device = cupy.cuda.Device(index)
+        self._device.use()
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._stream.use()
+        self.stream = self._stream.ptr
+        self._sensors = Sensors(self._device.pci_bus_id)
+        handle = checked(cu.cuDeviceGet(index))
+
+        def attribute(name: str) -> int:
+            key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+            return int(checked(cu.cuDeviceGetAttribute(key, handle)))
+
+        self.target = Target(
+            "cuda",
+            arch_name(int(self._device.compute_capability)),
+            attribute("MULTIPROCESSOR_COUNT"),
+            attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        )
+        sm_clock_mhz = max(attribute("CLOCK_RATE") // 1000, self._sensors.max_sm_clock_mhz() or 0)
+        memory_clock_mhz = attribute("MEMORY_CLOCK_RATE") // 1000
+        cuda_version = checked(cu.cuDriverGetVersion())
+        self.machine = Machine(
+            device=checked(cu.cuDeviceGetName(256, handle)).split(b"\0")[0].decode(),
+            kind="cuda",
+            arch=self.target.arch,
+            sm_count=self.target.sm_count,
+            memory_bytes=checked(cu.cuDeviceTotalMem(handle)),
+            l2_bytes=attribute("L2_CACHE_SIZE"),
+            max_sm_clock_mhz=sm_clock_mhz,
+            memory_clock_mhz=memory_clock_mhz,
+            power_limit_w=self._sensors.power_limit_w(),
+            bandwidth_gbps=round(2 * memory_clock_mhz * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8e3, 1),
+            peak_tflops=peak_tflops(self.target, sm_clock_mhz),
+            driver=self._sensors.driver_version(),
+            libraries={
+                "python": platform.python_version(),
+                "cuda": f"{cuda_version // 1000}.{cuda_version % 1000 // 10}",
+                "nvrtc": nvrtc_version(),
+                "cupy": cupy.__version__,
+            },
+        )
+
+    def address(self, array: Array) -> int:
+        return int(array.data.ptr)
+
+    def to_host(self, array: Array) -> Array:
+        return array.get()
+
+    def free_bytes(self) -> int:
+        return int(self._device.mem_info[0] + cupy.get_default_memory_pool().free_bytes())
+
+    def synchronize(self) -> None:
+        checked(cu.cuCtxSynchronize())
+
+    def record(self, calls: Sequence[Launch]) -> Replay:
+        return cuda_timer.record(calls, self.stream)
+
+    def time_us(self, replays: Sequence[Replay], lead: Replay) -> list[float]:
+        return cuda_timer.time_us(replays, lead, self.stream)
+
+    def private_memory(self) -> Callable[[], AbstractContextManager[object]]:
+        # A graph keeps writing to the temporaries of its capture, so they must not return to the shared pool.
+        return partial(cupy.cuda.using_allocator, cupy.cuda.MemoryPool().malloc)
+
+    def conditions(self) -> Conditions | None:
+        return self._sensors.conditions()

@@ -1,0 +1,40 @@
+"""Hashes C++ source together with the headers that it includes."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+
+_INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
+
+
+def hash_with_includes(text: bytes, folder: Path, include_dirs: Sequence[Path] = ()) -> str:
+    """The same wherever the files lie. Headers that are not found here, the toolkit's, count by name only."""
+    digest = hashlib.sha256(text)
+    pending = [(folder, name) for name in _included_names(text)]
+    looked_up, seen = set(), set()
+    while pending:
+        place = pending.pop()
+        if place in looked_up:
+            continue
+        looked_up.add(place)
+        includer, name = place
+        path = next((path.resolve() for base in (includer, *include_dirs) if (path := base / name).is_file()), None)
+        if path and path not in seen:
+            seen.add(path)
+            status = path.stat()
+            content_hash, names = _scan(path, status.st_ctime_ns, status.st_size)
+            digest.update(content_hash)
+            pending.extend((path.parent, name) for name in names)
+    return digest.hexdigest()
+
+
+def _included_names(text: bytes) -> list[str]:
+    return [name.decode(errors="surrogateescape") for name in _INCLUDE.findall(text)]
+
+
+@lru_cache(maxsize=8192)
+def _scan(path: Path, _changed_ns: int, _size: int) -> tuple[bytes, list[str]]:
+    text = path.read_bytes()
+    return hashlib.sha256(text).digest(), _included_names(text)

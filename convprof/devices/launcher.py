@@ -1,0 +1,68 @@
+"""Launches a function of a compiled cubin."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from convprof.devices.compiler import Binary
+from convprof.devices.device import Launch
+from convprof.devices.driver import CudaError, checked
+
+
+def launcher(
+    binary: Binary,
+    function: str,
+    grid: int | Sequence[int],
+    block: int | Sequence[int],
+    arguments: Sequence[Any],
+    shared_bytes: int = 0,
+) -> Launch:
+    """A `launch(stream)` for an `extern "C" __global__` function.
+
+    Each argument is a ctypes value or structure, a NumPy scalar, or `bytes`, and is passed by value.
+    """
+    from cuda.bindings import driver as cu
+
+    handle = _function(binary.path, function, shared_bytes)
+    values = [_as_buffer(argument) for argument in arguments]
+    pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    shape = (*_three(grid), *_three(block), shared_bytes)
+
+    def launch(stream: int, _alive: object = values) -> None:
+        checked(cu.cuLaunchKernel(handle, *shape, stream, ctypes.addressof(pointers), 0))
+
+    return launch
+
+
+def _three(extent: int | Sequence[int]) -> tuple[int, ...]:
+    return ((*extent, 1, 1) if isinstance(extent, Sequence) else (extent, 1, 1))[:3]
+
+
+def _as_buffer(argument: Any) -> Any:
+    try:
+        raw = memoryview(argument).tobytes()
+    except TypeError:
+        raise TypeError(f"argument {argument!r} has no C type: pass a ctypes value, such as c_int(...)") from None
+    return ctypes.create_string_buffer(raw, len(raw))
+
+
+@cache
+def _module(path: Path) -> Any:
+    from cuda.bindings import driver as cu
+
+    return checked(cu.cuModuleLoadData(path.read_bytes()))
+
+
+@cache
+def _function(path: Path, name: str, shared_bytes: int) -> Any:
+    from cuda.bindings import driver as cu
+
+    status, handle = cu.cuModuleGetFunction(_module(path), name.encode())
+    if int(status):
+        raise CudaError(f'{status.name} for function {name}: is it declared extern "C" __global__?')
+    limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+    if shared_bytes > checked(cu.cuFuncGetAttribute(limit, handle)):
+        checked(cu.cuFuncSetAttribute(handle, limit, shared_bytes))
+    return handle

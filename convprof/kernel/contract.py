@@ -1,0 +1,82 @@
+"""The values that pass between the harness and a kernel."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from convprof.devices.compiler import Binary
+from convprof.devices.device import Launch
+from convprof.devices.target import Target
+from convprof.problems.problem import Axes, Problem
+from convprof.results.case import Config
+
+
+class Unsupported(Exception):
+    """Raised by `build` or `bind` for a config that turns out not to take the problem."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """Indexed as in PyTorch, `[n, c, *size]` or `[k, c/groups, *filter]`, with the layout in the strides."""
+
+    pointer: int
+    shape: Axes
+    strides: Axes  # in elements
+    dtype: str
+    device: str  # "cpu" or "cuda"
+
+
+@dataclass(frozen=True, slots=True)
+class Operands:
+    a: Tensor  # fprop: x    dgrad: dy    wgrad: x
+    b: Tensor  # fprop: w    dgrad: w     wgrad: dy
+    out: Tensor  # fprop: y    dgrad: dx    wgrad: dw
+    workspace: int = 0  # the address of `workspace_bytes`, which hold nothing from call to call
+    prepared: int = 0  # the address of `prepared_bytes`, which `prepare` fills and `launch` reads
+
+
+@dataclass(frozen=True, slots=True)
+class Built:
+    state: Any = None  # whatever `bind` needs
+    binaries: Sequence[Binary] = ()
+    workspace_bytes: int = 0
+    prepared_bytes: int = 0
+    shared_bytes: int = 0  # dynamic shared memory, for `convprof build` to show
+
+
+@dataclass(frozen=True, slots=True)
+class Bound:
+    launch: Launch
+    prepare: Launch | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class KernelTraits:
+    """What a kernel says of itself. Plain data, so that a process that never loads the kernel can know it."""
+
+    name: str
+    typed: str  # the `--kernel` argument that chooses it
+    devices: tuple[str, ...]
+    peer: bool
+    missing: str | None  # what it lacks on this machine, and how to install that
+    source_hash: str
+    versions: Mapping[str, str]
+    builds_on_device: bool
+    builds_ahead: bool  # worth building in another process, before its turn
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    traits: KernelTraits
+    quick_configs: int | None  # the length of the short list; None for all
+    configs: Callable[[Problem, Target], Sequence[Config] | str]
+    build: Callable[[Problem, Config, Target], Built]
+    bind: Callable[[Built, Operands], Bound]
+
+
+def dense_strides(shape: Axes, channels_last: bool) -> Axes:
+    if channels_last:
+        outer, *spatial, channel = dense_strides((shape[0], *shape[2:], shape[1]), channels_last=False)
+        return (outer, channel, *spatial)
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -1,0 +1,132 @@
+"""Loads a kernel by path, as a package of its own, so that two revisions can live side by side."""
+
+import hashlib
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import module_from_spec, spec_from_file_location
+from itertools import count
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import TypeVar
+
+from convprof.devices.includes import hash_with_includes
+from convprof.errors import InputError
+from convprof.kernel.catalog import KernelRef, entry_file
+from convprof.kernel.contract import Bound, Built, Kernel, KernelTraits
+from convprof.kernel.short_form import ShortForm
+
+_PREFIX = "_convprof_kernel_"
+_NATIVE_SUFFIXES = (".cu", ".cuh", ".h", ".hpp", ".c", ".cc", ".cpp")
+_QUICK_CONFIGS = 8
+_serials = count()
+_Result = TypeVar("_Result")
+
+
+class _FreshSource(SourceFileLoader):
+    """Never reads or writes bytecode: it would litter the user's tree, and can miss an edit of the same second."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+
+
+class _SiblingFinder(MetaPathFinder):
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith(_PREFIX) else None
+        if spec and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _FreshSource(name, spec.loader.path)
+        return spec
+
+
+_FINDER = _SiblingFinder()
+
+
+def load(ref: KernelRef, device_kind: str | None = None) -> Kernel:
+    """Libraries that the kernel needs are looked for only if it runs on `device_kind`, or that is None."""
+    entry = entry_file(ref.path)
+    try:
+        module = _execute(entry)
+        devices = _devices(module)
+        steps = _steps(module)
+        relevant = device_kind is None or device_kind in devices
+        missing = module.missing() if relevant and hasattr(module, "missing") else None
+        versions = module.versions() if relevant and not missing and hasattr(module, "versions") else {}
+    except (Exception, SystemExit) as error:
+        raise InputError(f"cannot load kernel {ref.name}: {_explain(error, entry)}") from error
+    peer = bool(getattr(module, "PEER", False))
+    builds_on_device = bool(getattr(module, "BUILDS_ON_DEVICE", False))
+    traits = KernelTraits(
+        name=ref.name,
+        typed=ref.typed,
+        devices=devices,
+        peer=peer,
+        missing=missing,
+        source_hash=_source_hash(module.__name__, entry),
+        versions={str(name): str(version) for name, version in versions.items()},
+        builds_on_device=builds_on_device,
+        builds_ahead=steps is module and not builds_on_device,
+    )
+    quick = getattr(module, "QUICK_CONFIGS", None if peer else _QUICK_CONFIGS)
+    return Kernel(traits, quick, steps.configs, _returning(Built, steps.build), _returning(Bound, steps.bind))
+
+
+def _returning(kind: type[_Result], step: Callable[..., object]) -> Callable[..., _Result]:
+    def checked_step(*arguments: object) -> _Result:
+        if not isinstance(result := step(*arguments), kind):
+            raise TypeError(f"{step.__name__}() must return a convprof.kernel.{kind.__name__}, not {result!r:.60}")
+        return result
+
+    return checked_step
+
+
+def _execute(entry: Path) -> ModuleType:
+    if _FINDER not in sys.meta_path:
+        sys.meta_path.insert(0, _FINDER)
+    name = f"{_PREFIX}{next(_serials)}"
+    spec = spec_from_file_location(
+        name, entry, loader=_FreshSource(name, str(entry)), submodule_search_locations=[str(entry.parent)]
+    )
+    assert spec and spec.loader
+    module = sys.modules[name] = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _devices(module: ModuleType) -> tuple[str, ...]:
+    stated = getattr(module, "DEVICE", None)
+    devices = tuple(stated) if isinstance(stated, tuple | list) else (stated,)
+    if not devices or any(device not in ("cpu", "cuda") for device in devices):
+        raise InputError(f'it needs DEVICE = "cuda" or DEVICE = "cpu"{f" (got {stated!r})" if stated else ""}')
+    return tuple(map(str, devices))
+
+
+def _steps(module: ModuleType) -> ModuleType | ShortForm:
+    lacking = [step for step in ("configs", "build", "bind") if not callable(getattr(module, step, None))]
+    if not lacking:
+        return module
+    if not callable(getattr(module, "run", None)):
+        raise InputError(
+            f"it needs run(problem, a, b, out), or configs, build and bind (it lacks {', '.join(lacking)})"
+        )
+    return ShortForm(module)
+
+
+def _explain(error: BaseException, entry: Path) -> str:
+    if isinstance(error, InputError):
+        return f"{entry}: {error}"
+    own_frames = [each for each in traceback.extract_tb(error.__traceback__) if each.filename == str(entry)]
+    text = f"{entry}{f':{own_frames[-1].lineno}' if own_frames else ''}: {type(error).__name__}: {error}"
+    if isinstance(error, ModuleNotFoundError) and (entry.parent / f"{error.name}.py").exists():
+        text += f"; import a sibling relatively: from . import {error.name}"
+    return text
+
+
+def _source_hash(package: str, entry: Path) -> str:
+    """Of the modules that it loaded, and the C++ beside them with all its headers."""
+    modules = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package)
+    files = {Path(module.__file__) for module in modules if getattr(module, "__file__", None) and module.__file__}
+    files.update(path for path in entry.parent.iterdir() if path.suffix in _NATIVE_SUFFIXES and path.is_file())
+    hashes = sorted(hash_with_includes(path.read_bytes(), path.parent) for path in files)
+    return hashlib.sha256("".join(hashes).encode()).hexdigest()[:16]

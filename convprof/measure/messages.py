@@ -1,0 +1,85 @@
+"""The plain data that passes between the parent and a worker."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from convprof.devices.target import Target
+from convprof.kernel.catalog import KernelRef
+from convprof.kernel.choice import Choice
+from convprof.kernel.contract import KernelTraits
+from convprof.problems.problem import Problem
+from convprof.results.header import Machine, Settings
+
+CaseKey = tuple[str, str]  # a kernel's name and a config's key
+
+
+@dataclass(frozen=True, slots=True)
+class Open:
+    """Open a device and load kernels. Answered by `Opened` or `Refused`."""
+
+    device: str
+    refs: tuple[KernelRef, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Opened:
+    machine: Machine
+    target: Target
+    kernels: tuple[KernelTraits, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Refused:
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """One problem and its kernels. Answered by any number of `Step` and `Case`, then `Done`."""
+
+    problem: Problem
+    kernels: tuple[str, ...]
+    settings: Settings
+    recorded: frozenset[CaseKey] = frozenset()  # cases to leave out
+    frozen: Mapping[str, tuple[Choice, ...]] | None = None  # by kernel: these configs, and no search
+    repeat: int = 0
+    check: bool = True  # False only for frozen configs that have passed
+    alone: bool = False  # build and time each case by itself, to find which one faults
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """What the worker is about to do, so that a fault or a hang names its culprit."""
+
+    doing: str
+    kernel: str | None = None  # None for the harness's own work
+    choice: Choice | None = None
+    cases: int = 1  # how many cases' timeouts it may take; 0 for no limit
+    shared: bool = False  # other cases are at work too, so a fault may be theirs
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Faulted:
+    """The device can no longer be used, and the worker is ending."""
+
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
+class Bug:
+    traceback: str
+
+
+@dataclass(frozen=True, slots=True)
+class Prebuild:
+    """Fill the cache for these problems, in order. Not answered."""
+
+    target: Target
+    refs: tuple[KernelRef, ...]
+    problems: tuple[Problem, ...]
+    settings: Settings

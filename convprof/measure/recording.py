@@ -1,0 +1,83 @@
+"""Makes the record of a case, in the worker or, for one that killed it, in the parent."""
+
+import shlex
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import convprof
+from convprof.devices.cache import CompileError
+from convprof.devices.target import floor
+from convprof.kernel.choice import Choice, as_typed
+from convprof.kernel.contract import KernelTraits, Unsupported
+from convprof.measure.messages import Job
+from convprof.problems.inline import to_inline
+from convprof.results.case import Case, Status
+from convprof.results.header import Machine
+
+_LONGEST_REASON = 400
+_PACKAGE = Path(convprof.__file__).parent
+
+
+@dataclass(frozen=True, slots=True)
+class Recorder:
+    job: Job
+    machine: Machine
+
+    def case(
+        self,
+        kernel: KernelTraits,
+        choice: Choice | None,
+        status: Status,
+        reason: str | None = None,
+        detail: str | None = None,
+        **measured: Any,
+    ) -> Case:
+        problem = self.job.problem
+        floor_us, limit = floor(problem, self.machine)
+        if status.failed:
+            detail = "\n".join(filter(None, [detail, f"repeat: {self._command(kernel, choice)}"]))
+        return Case(
+            problem,
+            problem.id,
+            self.machine.device,
+            kernel.name,
+            status,
+            config=choice.config if choice else {},
+            reason=reason and " ".join(reason.split())[:_LONGEST_REASON],
+            detail=detail,
+            peer=kernel.peer,
+            default=bool(choice and choice.default),
+            repeat=self.job.repeat,
+            floor_us=floor_us and float(f"{floor_us:.5g}"),
+            limit=limit,
+            **measured,
+        )
+
+    def _command(self, kernel: KernelTraits, choice: Choice | None) -> str:
+        words = ["--kernel", kernel.typed]
+        for key, value in (choice.config if choice else {}).items():
+            words += ["--config", f"{key}={as_typed(value)}"]
+        if self.job.settings.seed:
+            words += ["--seed", str(self.job.settings.seed)]
+        if self.machine.kind == "cpu":
+            words += ["--device", "cpu"]
+        return f'convprof run "{to_inline(self.job.problem)}" {shlex.join(words)} --check-only'
+
+
+def classify(error: BaseException, otherwise: Status) -> tuple[Status, str, str | None]:
+    """The status, reason and detail for an error that a kernel raised."""
+    first_line = str(error).strip().split("\n")[0]
+    if isinstance(error, Unsupported):
+        return Status.UNSUPPORTED, first_line or "the kernel declined it", None
+    if isinstance(error, CompileError):
+        return Status.BUILD_FAILED, first_line, error.detail
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return Status.OUT_OF_MEMORY, first_line or "out of memory", None
+    if type(error).__name__ in ("CompileException", "CompilationError"):  # CuPy's and Triton's, at the first call
+        otherwise = Status.BUILD_FAILED
+    frames = [each for each in traceback.extract_tb(error.__traceback__) if _PACKAGE not in Path(each.filename).parents]
+    places = [f"{frame.filename}:{frame.lineno}: {frame.line}" for frame in frames[:3]]
+    more = str(error).strip().split("\n")[1:4]
+    return otherwise, f"{type(error).__name__}: {first_line}".rstrip(": "), "\n".join([*more, *places]) or None

@@ -1,0 +1,155 @@
+"""Keeps a worker at its jobs, through its faults and hangs."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import inf
+from typing import Self
+
+from convprof.errors import InputError
+from convprof.kernel.catalog import KernelRef
+from convprof.kernel.contract import KernelTraits
+from convprof.measure.messages import Bug, Done, Faulted, Job, Open, Opened, Prebuild, Refused, Step
+from convprof.measure.process import WorkerEnded, WorkerProcess
+from convprof.measure.recording import Recorder
+from convprof.problems.problem import Problem
+from convprof.results.case import Case, Status, config_key
+from convprof.results.header import Settings
+
+_LOADING_S = 60.0  # the least that a kernel gets to import its libraries, whatever the timeout
+
+
+class BudgetSpent(Exception):
+    pass
+
+
+class Supervisor:
+    """Opens the device as it is entered. `kernels` are then those that were asked for and can run here."""
+
+    def __init__(self, device: str, refs: Sequence[KernelRef], timeout_s: float, budget_s: float | None = None) -> None:
+        self._device, self.refs, self._timeout_s = device, tuple(refs), timeout_s
+        self._budget_s, self._budget_end = budget_s, inf
+        self._worker: WorkerProcess | None = None
+        self._spares: list[WorkerProcess] = []
+        self._builder: WorkerProcess | None = None
+        self.kernels: dict[str, KernelTraits] = {}
+        self.left_out: list[KernelTraits] = []  # wanted by a group, but lacking a library
+
+    def __enter__(self) -> Self:
+        started = time.monotonic()
+        try:
+            opened = self._open()
+        except BaseException:
+            self.__exit__()
+            raise
+        self.machine, self.target = opened.machine, opened.target
+        for ref, kernel in zip(self.refs, opened.kernels, strict=True):
+            if ref.groups and not (ref.is_wanted(kernel.peer) and self.target.kind in kernel.devices):
+                continue
+            if ref.groups and kernel.missing:
+                self.left_out.append(kernel)
+            else:
+                self.kernels[ref.name] = kernel
+        self.refs = tuple(ref for ref in self.refs if ref.name in self.kernels)
+        self._budget_end = started + self._budget_s if self._budget_s else inf
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.retire_worker()
+        for process in filter(None, [*self._spares, self._builder]):
+            process.stop()
+
+    def retire_worker(self) -> None:
+        """The next job gets a fresh process."""
+        if self._worker:
+            self._worker.stop()
+            self._worker = None
+
+    def start_spares(self, count: int) -> None:
+        """Let workers import their libraries while they wait. Nothing else may run while the CPU is timed."""
+        while self.target.kind == "cuda" and len(self._spares) < count:
+            self._spares.append(WorkerProcess(self._device))
+
+    def build_ahead(self, problems: Sequence[Problem], settings: Settings) -> None:
+        refs = tuple(ref for ref in self.refs if self.kernels[ref.name].builds_ahead)
+        if self.target.kind == "cuda" and refs and len(problems) > 1:
+            self._builder = WorkerProcess("cpu")
+            self._builder.send(Prebuild(self.target, refs, tuple(problems), settings))
+
+    def measure(self, job: Job) -> Iterator[Case]:
+        """Every case of the job, once."""
+        while True:
+            if time.monotonic() >= self._budget_end:
+                raise BudgetSpent
+            if not self._worker:
+                self._open()
+            assert self._worker
+            self._worker.send(job)
+            step, spent_s = Step("starting", cases=0), 0.0
+            try:
+                while True:
+                    began = time.monotonic()
+                    message = self._receive(self._timeout_s * step.cases - spent_s if step.cases else inf)
+                    spent_s += (time.monotonic() - began) * bool(step.cases)
+                    if isinstance(message, Done):
+                        return
+                    if isinstance(message, Step):
+                        if (message.kernel, message.choice) != (step.kernel, step.choice):
+                            spent_s = 0.0
+                        step = message
+                    elif isinstance(message, Case):
+                        job = _without(job, message)
+                        yield message
+            except (WorkerEnded, TimeoutError) as error:
+                self.retire_worker()
+                hung = isinstance(error, TimeoutError)
+                # A hang among parallel builds is the awaited one's; a fault could be any of them.
+                if step.shared and not job.alone and not (hung and step.kernel):
+                    job = replace(job, alone=True)
+                    continue
+                cause = f"no end after {self._timeout_s:g} s (--timeout)" if hung else str(error)
+                status, recorder = Status.TIMEOUT if hung else Status.CRASHED, Recorder(job, self.machine)
+                key = step.kernel, config_key(step.choice.config if step.choice else {})
+                if not step.kernel or key in job.recorded:
+                    # No case is to blame, so another try would end the same way.
+                    for name in job.kernels:
+                        yield recorder.case(self.kernels[name], None, status, f"{cause} between cases")
+                    return
+                case = recorder.case(self.kernels[step.kernel], step.choice, status, f"{cause} while {step.doing}")
+                job = _without(job, case)
+                yield case
+
+    def _open(self) -> Opened:
+        self._worker = self._spares.pop(0) if self._spares else WorkerProcess(self._device)
+        self._worker.send(Open(self._device, self.refs))
+        doing, limit_s = "opening the device", max(_LOADING_S, self._timeout_s)
+        try:
+            while not isinstance(message := self._receive(limit_s), Opened):
+                if isinstance(message, Step):
+                    doing = f"loading kernel {message.kernel}"
+        except (WorkerEnded, TimeoutError) as error:
+            raise InputError(f"{str(error) or f'no end after {limit_s:g} s'} while {doing}") from None
+        for kernel in message.kernels:
+            if kernel.source_hash != self.kernels.get(kernel.name, kernel).source_hash:
+                raise InputError(f"the source of kernel {kernel.name} changed during the run; start it again")
+        return message
+
+    def _receive(self, limit_s: float) -> object:
+        assert self._worker
+        try:
+            message = self._worker.receive(min(time.monotonic() + limit_s, self._budget_end))
+        except TimeoutError:
+            if time.monotonic() >= self._budget_end:
+                raise BudgetSpent from None
+            raise
+        if isinstance(message, Refused):
+            raise InputError(message.message)
+        if isinstance(message, Faulted):
+            raise WorkerEnded(message.reason)
+        if isinstance(message, Bug):
+            raise RuntimeError(f"in the worker:\n{message.traceback}")
+        return message
+
+
+def _without(job: Job, case: Case) -> Job:
+    return replace(job, recorded=job.recorded | {(case.kernel, config_key(case.config))})
