@@ -32,8 +32,8 @@ def build(
     from convprof.kernel.catalog import select
     from convprof.measure.building import build_all
     from convprof.problems.sources import load_problems
+    from convprof.report.case_rows import config_text
     from convprof.report.export import write_json, write_table
-    from convprof.report.labels import config_label
     from convprof.results.case import Status
     from convprof.results.header import Settings
 
@@ -44,7 +44,7 @@ def build(
         {
             "problem": each.problem.name,
             "kernel": each.kernel,
-            "config": each.config if output_format == "json" else config_label(each.config),
+            "config": each.config if output_format == "json" else config_text(each.config),
             "function": function.function,
             "registers": function.registers,
             "spill_bytes": function.spill_bytes,

@@ -60,17 +60,22 @@ class Trial:
                     self.rough_us = self._rough_us(self.replay)
 
     def check(self, checker: Checker) -> Finding:
+        if self.built.workspace_bytes and len(self.replay.calls) > len(self._bounds):
+            # Only the first call meets a poisoned workspace, and the replay's later turns overwrite its output.
+            one_turn = Replay([bound.launch for bound in self._bounds], self._device.stream, self.replay.timer)
+            if (finding := self.check_on(Pattern.SIGNS, checker, one_turn)).status is not Status.OK:
+                return finding
         for pattern in patterns(self._arena.problem):
             if (finding := self.check_on(pattern, checker)).status is not Status.OK:
                 break
         return finding
 
-    def check_on(self, pattern: Pattern, checker: Checker) -> Finding:
+    def check_on(self, pattern: Pattern, checker: Checker, replay: Replay | None = None) -> Finding:
         self._arena.load(pattern)
         self._poison_scratch()
         with self.running("running"):
             self._prepare(self._bounds)
-            self.replay()
+            (replay or self.replay)()
         finding = checker.judge(pattern)
         for name, buffer in (("its workspace", self._workspace), ("its prepared buffer", self._prepared)):
             if (offset := buffer.first_stray_write()) is not None:
