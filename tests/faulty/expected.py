@@ -1,0 +1,54 @@
+"""What must become of each kernel here: its status, and a part of its reason."""
+
+from pathlib import Path
+
+FAULTY = Path(__file__).parent
+PROBLEM = "n=2 c=32 size=13x11 k=8 filter=3 pad=1"
+
+# Those that end their worker come first: cases that wait to be timed start again in each new worker.
+ON_CUDA = {
+    "illegal_address": ("crashed", "ILLEGAL_ADDRESS"),
+    "hangs_on_device": ("timeout", "--timeout"),
+    "does_not_compile": ("build_failed", "undeclared_bias"),
+    "other_stream": ("wrong", "no work on the current stream"),
+}
+FATAL = {
+    "segfaults": ("crashed", "SIGSEGV"),
+    "hangs": ("timeout", "--timeout"),
+}
+IN_FP16 = {
+    "raises": ("crashed", "ValueError: no such tile"),
+    "out_of_memory": ("out_of_memory", "allocat"),
+    "drops_tap": ("wrong", "outputs off"),
+    "drops_product": ("wrong", "1 of 2,288 outputs off"),
+    "skips_last_tile": ("wrong", "240 of 2,288 outputs never written"),
+    "wrong_border": ("wrong", "all on the border"),
+    "sums_in_fp16": ("imprecise", "exact on ±1 inputs"),
+    "writes_past_end": ("wrong", "wrote past the end of its output y"),
+    "writes_before_start": ("wrong", "before the start of its output y"),
+    "overruns_workspace": ("wrong", "wrote past the end of its workspace"),
+    "needs_zeroed_workspace": ("wrong", "2,288 of 2,288 outputs"),
+    "changes_input": ("wrong", "changed its input x"),
+    "stale_output": ("wrong", "outputs off"),
+    "accumulates": ("wrong", "2,288 of 2,288 outputs"),
+    "wrong_later": ("wrong", "right at first, but after timing"),
+    "right": ("ok", ""),
+}
+IN_FP32 = {
+    "tf32_as_fp32": ("imprecise", "TF32 cannot hold"),
+    "drops_product": ("wrong", "1 of 2,288 outputs off"),
+    "right": ("ok", ""),
+}
+
+
+def kernel_arguments(names):
+    return [word for name in names for word in ("--kernel", FAULTY / f"{name}.py")]
+
+
+def outcomes(cases, expected):
+    """The cases in the form of `expected`. A reason that lacks the expected part is given whole."""
+    found = {}
+    for case in cases:
+        part, reason = expected[case["kernel"]][1], case["reason"] or ""
+        found[case["kernel"]] = (case["status"], part if part and part in reason else reason)
+    return found

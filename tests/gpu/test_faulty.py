@@ -1,0 +1,23 @@
+"""Few runs with many kernels each, since every worker takes seconds to start."""
+
+import pytest
+
+from tests.faulty.expected import FATAL, IN_FP16, IN_FP32, ON_CUDA, PROBLEM, kernel_arguments, outcomes
+
+pytestmark = pytest.mark.gpu
+
+
+def test_every_fault_gets_its_status_and_later_cases_still_run(run_cases):
+    faulty, after = FATAL | ON_CUDA | IN_FP16, {"direct": ("ok", "")}
+    result = run_cases(PROBLEM, *kernel_arguments(faulty), "--kernel", "direct", "--tune", "off", "--timeout", 4)
+    assert outcomes(result.cases, faulty | after) == faulty | after, result.stderr
+    assert result.exit_code == 1
+
+
+def test_fp32_faults_and_the_timers_of_correct_kernels(run_cases):
+    timers = {"right": "graph", "right_but_synchronizes": "events", "right_with_temporaries": "graph"}
+    expected = IN_FP32 | dict.fromkeys(timers, ("ok", ""))
+    # Nothing hangs here, and CuPy may have to compile inside a kernel's first call.
+    result = run_cases(f"{PROBLEM} dtype=fp32", *kernel_arguments(expected), "--timeout", 30)
+    assert outcomes(result.cases, expected) == expected, result.stderr
+    assert {case["kernel"]: case["timer"] for case in result.cases if case["status"] == "ok"} == timers
