@@ -1,0 +1,51 @@
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from convprof.kernel.catalog import built_in_names
+from convprof.shipped import KERNELS_DIR
+from tests.faulty.expected import FAULTY, PROBLEM
+from tests.sample_kernels import EXAMPLES
+
+SOME_OF_EDGE = ["edge", "--match", "dense.tails*", "--match", "primes*", "--match", "fp8*", "--match", "int8*"]
+
+
+def compiled_built_ins():
+    for name in built_in_names():
+        if any((KERNELS_DIR / name).glob("*.cu")):
+            yield from ((name, arch) for arch in import_module(f"kernels.{name}").ARCHS)
+
+
+@pytest.mark.parametrize(("kernel", "arch"), list(compiled_built_ins()))
+def test_every_built_in_compiles_for_each_architecture_that_it_claims(cli, kernel, arch):
+    result = cli("build", *SOME_OF_EDGE, "--kernel", kernel, "--arch", arch, "--tune", "off", "--format", "json")
+    assert result.exit_code == 0, result.stderr
+    assert {row["kernel"] for row in result.rows} == {kernel}
+
+
+def test_the_cuda_example_compiles_and_its_resources_are_shown(cli):
+    arguments = ("build", PROBLEM, "--kernel", EXAMPLES / "one_thread_per_output")
+    rows = cli(*arguments, "--format", "json").rows
+    assert [row["config"] for row in rows] == [{"block": 128}, {"block": 256}, {"block": 64}]
+    assert all(row["registers"] > 0 and row["spill_bytes"] == row["shared_bytes"] == 0 for row in rows)
+    assert "block=256" in cli(*arguments).stdout
+
+
+def test_a_compile_error_is_a_few_lines_and_the_path_of_the_log(cli):
+    result = cli("build", PROBLEM, "--kernel", FAULTY / "does_not_compile.py")
+    first, *rest = result.stderr.splitlines()
+    assert result.exit_code == 1
+    assert "build_failed: naive.cu" in first
+    assert len(rest) <= 4
+    assert "undeclared_bias" in Path(rest[-1].partition("full log: ")[2]).read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "exit_code", "message"),
+    [("--kernel numpy", 3, "nothing was compiled for numpy"), ("--arch hopper", 2, "such as sm_80")],
+)
+def test_building_nothing_is_not_success(cli, options, exit_code, message):
+    result = cli("build", PROBLEM, *options.split())
+    assert result.exit_code == exit_code
+    assert message in result.stderr
