@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 @click.pass_obj
 def run(
     arguments: list[str],
+    /,
     sources: tuple[str, ...],
     overrides: tuple[str, ...],
     patterns: tuple[str, ...],

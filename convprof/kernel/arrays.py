@@ -24,7 +24,8 @@ def as_array(tensor: Tensor) -> Array:
     strides = tuple(stride * dtype.itemsize for stride in tensor.strides)
     span = dtype.itemsize + sum((extent - 1) * stride for extent, stride in zip(tensor.shape, strides, strict=True))
     if tensor.device == "cpu":
-        return np.ndarray(tensor.shape, dtype, (ctypes.c_char * span).from_address(tensor.pointer), strides=strides)
+        buffer = memoryview((ctypes.c_char * span).from_address(tensor.pointer))
+        return np.ndarray(tensor.shape, dtype, buffer, strides=strides)
 
     import cupy
 
