@@ -5,7 +5,6 @@ from math import prod
 from typing import Any
 
 import numpy as np
-
 from convprof.kernel import ELEMENTS, Bound, Built, Config, Operands, Problem, Target, Tensor, as_array, numpy_dtype
 
 DEVICE = "cpu"

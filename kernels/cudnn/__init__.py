@@ -1,0 +1,55 @@
+"""cuDNN through its frontend. Each plan that its heuristics list and that builds is a config; their first is first."""
+
+import re
+from collections.abc import Sequence
+
+from convprof.kernel import Bound, Built, Config, Operands, Problem, Target, Unsupported, cuda_extra, install_hint
+
+from .graphs import OPERANDS, plans_for
+from .library import frontend, handle_on
+
+DEVICE = "cuda"
+PEER = True
+BUILDS_ON_DEVICE = True
+
+
+def missing() -> str | None:
+    try:
+        frontend().backend_version()
+    except (ImportError, OSError, RuntimeError):
+        return f"needs cuDNN and its frontend; {install_hint(cuda_extra())}"
+    return None
+
+
+def versions() -> dict[str, str]:
+    return {"cudnn": frontend().backend_version_string(), "cudnn-frontend": frontend().__version__}
+
+
+def configs(problem: Problem, target: Target) -> Sequence[Config] | str:
+    try:
+        return [_config(name) for name in plans_for(problem).indices]
+    except Unsupported as refusal:
+        return str(refusal)
+
+
+def build(problem: Problem, config: Config, target: Target) -> Built:
+    plans = plans_for(problem)
+    for name, index in plans.indices.items():
+        if _config(name) == config:
+            return Built((plans.graph, index), workspace_bytes=plans.graph.get_workspace_size_plan_at_index(index))
+    raise Unsupported("this cuDNN does not list that plan")
+
+
+def bind(built: Built, operands: Operands) -> Bound:
+    graph, index = built.state
+    pointers = {uid: tensor.pointer for name, uid in OPERANDS.items() if (tensor := getattr(operands, name))}
+    return Bound(lambda stream: graph.execute_plan_at_index(pointers, operands.workspace, index, handle_on(stream)))
+
+
+def _config(plan_name: str) -> Config:
+    """A plan is named like eng5_k2=3_k13=1: its engine, then its knobs by their numbers."""
+    engine = re.match(r"eng(\d+)", plan_name)
+    if not engine:
+        return {"plan": plan_name}
+    knobs = sorted((int(knob), int(value)) for knob, value in re.findall(r"_k(\d+)=(-?\d+)", plan_name))
+    return {"engine": int(engine[1])} | {f"k{knob}": value for knob, value in knobs}

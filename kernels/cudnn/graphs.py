@@ -1,0 +1,89 @@
+"""States a problem as a cuDNN graph, and builds its plans."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from convprof.kernel import ELEMENTS, ROLES, Problem, Unsupported, dense_strides
+
+from .library import frontend, handle
+
+OPERANDS = {"a": 1, "b": 2, "out": 3}  # their ids in the graph
+
+_TYPES = {
+    "fp64": "DOUBLE",
+    "fp32": "FLOAT",
+    "tf32": "FLOAT",
+    "fp16": "HALF",
+    "bf16": "BFLOAT16",
+    "fp8_e4m3": "FP8_E4M3",
+    "fp8_e5m2": "FP8_E5M2",
+    "int8": "INT8",
+    "int32": "INT32",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Plans:
+    graph: Any
+    indices: dict[str, int]  # by name, in the order of the heuristics
+
+
+@lru_cache(maxsize=1)
+def plans_for(problem: Problem) -> Plans:
+    cudnn = frontend()
+    if any(after < 0 for _, after in problem.pad):
+        raise Unsupported("cuDNN has no output padding of a whole stride or more")
+    refusals = (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)
+    try:
+        graph = _graph(problem)
+        graph.validate()
+        graph.build_operation_graph()
+        graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.B, cudnn.heur_mode.FALLBACK])
+        if problem.dtype == "fp32":
+            graph.deselect_numeric_notes([cudnn.numerical_note.TENSOR_CORE, cudnn.numerical_note.DOWN_CONVERT_INPUTS])
+        graph.check_support()
+    except refusals as error:
+        raise Unsupported(f"cuDNN has no plan: {str(error).strip().splitlines()[0][:120]}") from None
+    indices: dict[str, int] = {}
+    for index in range(graph.get_execution_plan_count()):
+        try:
+            if (name := graph.get_plan_name_at_index(index)) not in indices:
+                graph.build_plan_at_index(index)
+                indices[name] = index
+        except refusals:
+            continue  # the heuristics list plans that do not build
+    if not indices:
+        raise Unsupported("cuDNN has no plan that builds")
+    return Plans(graph, indices)
+
+
+def _type(dtype: str) -> Any:
+    return getattr(frontend().data_type, _TYPES[dtype])
+
+
+def _graph(problem: Problem) -> Any:
+    sums = _type(ELEMENTS[problem.dtype].accumulator)
+    graph = frontend().pygraph(handle=handle(), intermediate_data_type=sums, compute_data_type=sums)
+    lift = problem.rank == 1  # cuDNN's fast engines are 2D and 3D, so 1D becomes one row
+
+    def layout(role: str) -> tuple[list[int], list[int]]:
+        outer, channels, *spatial = problem.shape(role)
+        shape = (outer, channels, *[1] * lift, *spatial)
+        return list(shape), list(dense_strides(shape, problem.channels_last))
+
+    a_role, b_role, out_role = ROLES[problem.op]
+    a = graph.tensor(*layout(a_role), _type(problem.dtype), uid=OPERANDS["a"])
+    b = graph.tensor(*layout(b_role), _type(problem.dtype), uid=OPERANDS["b"])
+    out = getattr(graph, f"conv_{problem.op}")(
+        a,
+        b,
+        pre_padding=[0] * lift + [before for before, _ in problem.pad],
+        post_padding=[0] * lift + [after for _, after in problem.pad],
+        stride=[1] * lift + list(problem.stride),
+        dilation=[1] * lift + list(problem.dilation),
+    )
+    shape, strides = layout(out_role)
+    out.set_output(True).set_dim(shape).set_stride(strides).set_uid(OPERANDS["out"])
+    out.set_data_type(_type(problem.out_dtype))
+    return graph

@@ -1,0 +1,175 @@
+// Any convolution on plain CUDA cores, with its shape given at run time.
+//
+// Each op is, for each group, the product out[row, column] = Σ gathered[row, step] · dense[step, column]:
+//
+//            rows             steps            columns   gathered   dense
+//   fprop    pixels of y      taps × c         k         x          w
+//   dgrad    pixels of x      taps × k         c         dy         w
+//   wgrad    taps × c         pixels of y      k         x          dy
+//
+// The host describes rows and steps as walks. `tiled` gives a block 64 × 64 outputs; `single` gives a thread one
+// output, for groups too narrow for a tile. blockIdx.y splits the steps, and `reduce` then adds the parts in order.
+//
+// Defines: IN, OUT and SUM (types), INDEX (int, or i64 for large tensors), WGRAD and DIVIDES (strided dgrad).
+#include "../include/elements.cuh"
+
+using In = IN;
+using Out = OUT;
+using Sum = SUM;
+using Index = INDEX;
+
+// Four digits: three spatial ones, then the image (of pixels) or the channel (of taps).
+struct Walk {
+  i64 count, extent[4];
+  i64 scale[3], origin[3];  // the position in `gathered` is digit · scale + origin, summed over row and step
+  i64 gathered_stride;      // of the fourth digit
+  i64 stride[4];            // for rows, in `out`; for steps, in `dense`
+};
+
+struct Shape {
+  Walk rows, steps;
+  i64 columns, groups, steps_per_split;
+  i64 size[3], stride[3], divisor[3];  // of `gathered`
+  i64 gathered_group, dense_group, out_group, dense_column, out_column;  // strides
+};
+
+struct Operands {
+  const In* gathered;
+  const In* dense;
+  Out* out;
+  Sum* parts;
+};
+
+struct Site { Index position[3], gathered, offset; };
+
+template <bool PIXELS> __device__ Site locate(const Walk& walk, Index index) {
+  Index digit[4];
+  if (!PIXELS) digit[3] = index % Index(walk.extent[3]), index /= Index(walk.extent[3]);
+#pragma unroll
+  for (int axis = 2; axis >= 0; axis--) digit[axis] = index % Index(walk.extent[axis]), index /= Index(walk.extent[axis]);
+  if (PIXELS) digit[3] = index;
+  Site site{{}, digit[3] * Index(walk.gathered_stride), digit[3] * Index(walk.stride[3])};
+#pragma unroll
+  for (int axis = 0; axis < 3; axis++) {
+    site.position[axis] = digit[axis] * Index(walk.scale[axis]) + Index(walk.origin[axis]);
+    site.offset += digit[axis] * Index(walk.stride[axis]);
+  }
+  return site;
+}
+__device__ Site locate_row(const Shape& shape, Index row) { return locate<!WGRAD>(shape.rows, row); }
+__device__ Site locate_step(const Shape& shape, Index step) { return locate<WGRAD>(shape.steps, step); }
+
+__device__ Sum gather(const Shape& shape, const In* group, const Site& row, const Site& step) {
+  Index offset = row.gathered + step.gathered;
+#pragma unroll
+  for (int axis = 0; axis < 3; axis++) {
+    Index position = row.position[axis] + step.position[axis];
+    if (position < 0) return 0;
+    if (DIVIDES) {
+      if (position % Index(shape.divisor[axis])) return 0;
+      position /= Index(shape.divisor[axis]);
+    }
+    if (position >= Index(shape.size[axis])) return 0;
+    offset += position * Index(shape.stride[axis]);
+  }
+  return widen(group[offset]);
+}
+
+struct Output { Index row, group, column; };
+
+__device__ i64 output_count(const Shape& shape) { return shape.rows.count * shape.groups * shape.columns; }
+
+__device__ Output output_at(const Shape& shape, Index index) {
+  const Index columns = shape.columns, groups = shape.groups;
+  return {index / columns / groups, index / columns % groups, index % columns};
+}
+
+__device__ void store(const Shape& shape, const Operands& operands, Output at, Sum sum) {
+  const Index within_row = at.group * Index(shape.out_group) + at.column * Index(shape.out_column);
+  operands.out[locate_row(shape, at.row).offset + within_row] = narrow<Out>(sum);
+}
+
+__device__ void store_or_keep_part(const Shape& shape, const Operands& operands, Output at, Sum sum) {
+  if (gridDim.y == 1) return store(shape, operands, at, sum);
+  operands.parts[blockIdx.y * output_count(shape) + (at.row * shape.groups + at.group) * shape.columns + at.column] = sum;
+}
+
+__device__ Index first_step(const Shape& shape) { return blockIdx.y * shape.steps_per_split; }
+__device__ Index end_step(const Shape& shape) { return min(shape.steps.count, (blockIdx.y + 1) * shape.steps_per_split); }
+
+constexpr int TILE = 64, DEPTH = 16, EACH = 4;  // a thread sums EACH × EACH outputs
+
+extern "C" __global__ void __launch_bounds__(256) tiled(const Shape shape, const Operands operands) {
+  struct alignas(EACH * sizeof(Sum)) Run { Sum value[EACH]; };
+  __shared__ Run left[DEPTH][TILE / EACH + 1], right[DEPTH][TILE / EACH + 1];
+
+  const Index rows = shape.rows.count, columns = shape.columns, column_tiles = ceil_div<Index>(columns, TILE);
+  const Index block = blockIdx.x, group = block / column_tiles % Index(shape.groups);
+  const int low = threadIdx.x % 16, high = threadIdx.x / 16;
+  const Index first_row = block / column_tiles / Index(shape.groups) * TILE + high * EACH;
+  const Index first_column = block % column_tiles * TILE;
+  const In* gathered = operands.gathered + group * shape.gathered_group;
+  const In* dense = operands.dense + group * shape.dense_group;
+
+  // Rows and columns past the edge repeat the last one, and are not stored.
+  Site row[EACH];
+  Index column[EACH];
+#pragma unroll
+  for (int i = 0; i < EACH; i++) {
+    row[i] = locate_row(shape, min(first_row + i, rows - 1));
+    column[i] = min(first_column + high * EACH + i, columns - 1) * Index(shape.dense_column);
+  }
+
+  Sum sums[EACH][EACH] = {};
+  for (Index base = first_step(shape), end = end_step(shape); base < end; base += DEPTH) {
+    Run a = {}, b = {};
+    if (base + low < end) {
+      const Site step = locate_step(shape, base + low);
+#pragma unroll
+      for (int i = 0; i < EACH; i++) {
+        a.value[i] = gather(shape, gathered, row[i], step);
+        b.value[i] = widen(dense[step.offset + column[i]]);
+      }
+    }
+    __syncthreads();
+    left[low][high] = a;
+    right[low][high] = b;
+    __syncthreads();
+#pragma unroll
+    for (int depth = 0; depth < DEPTH; depth++) {
+      a = left[depth][high];
+      b = right[depth][low];
+#pragma unroll
+      for (int i = 0; i < EACH * EACH; i++) sums[i / EACH][i % EACH] += a.value[i / EACH] * b.value[i % EACH];
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < EACH * EACH; i++) {
+    const Output at{first_row + i / EACH, group, first_column + low * EACH + i % EACH};
+    if (at.row < rows && at.column < columns) store_or_keep_part(shape, operands, at, sums[i / EACH][i % EACH]);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(256) single(const Shape shape, const Operands operands) {
+  const i64 index = blockIdx.x * 256ll + threadIdx.x;
+  if (index >= output_count(shape)) return;
+  const Output at = output_at(shape, index);
+  const Site row = locate_row(shape, at.row);
+  const In* gathered = operands.gathered + at.group * shape.gathered_group;
+  const In* dense = operands.dense + at.group * shape.dense_group + at.column * shape.dense_column;
+  Sum sum = 0;
+  for (Index i = first_step(shape), end = end_step(shape); i < end; i++) {
+    const Site step = locate_step(shape, i);
+    sum += gather(shape, gathered, row, step) * widen(dense[step.offset]);
+  }
+  store_or_keep_part(shape, operands, at, sum);
+}
+
+extern "C" __global__ void __launch_bounds__(256) reduce(const Shape shape, const Operands operands) {
+  const i64 index = blockIdx.x * 256ll + threadIdx.x;
+  if (index >= output_count(shape)) return;
+  Sum sum = 0;
+  for (i64 split = 0; split * shape.steps_per_split < shape.steps.count; split++)
+    sum += operands.parts[split * output_count(shape) + index];
+  store(shape, operands, output_at(shape, index), sum);
+}

@@ -1,0 +1,112 @@
+// Hopper's PTX instructions, each wrapped once. Shared memory goes by 32-bit addresses.
+#pragma once
+#include "elements.cuh"
+
+#define PTX(text, ...) asm volatile(text ::__VA_ARGS__ : "memory")
+
+struct alignas(64) TensorMap { u64 opaque[16]; };
+
+__device__ inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// The same place in another block of the cluster.
+__device__ inline u32 in_block(u32 address, u32 rank) {
+  u32 mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+// Barriers among threads
+
+__device__ inline void named_sync(int id, int threads) { PTX("bar.sync %0, %1;", "r"(id), "r"(threads)); }
+__device__ inline void named_arrive(int id, int threads) { PTX("bar.arrive %0, %1;", "r"(id), "r"(threads)); }
+__device__ inline void cluster_arrive() { PTX("barrier.cluster.arrive.release;"); }
+__device__ inline void cluster_arrive_relaxed() { PTX("barrier.cluster.arrive.relaxed;"); }
+__device__ inline void cluster_wait() { PTX("barrier.cluster.wait.acquire;"); }
+
+// Barriers in shared memory
+
+__device__ inline void mbarrier_init(u32 barrier, u32 arrivals) {
+  PTX("mbarrier.init.shared::cta.b64 [%0], %1;", "r"(barrier), "r"(arrivals));
+}
+__device__ inline void mbarrier_wait(u32 barrier, u32 phase) {
+  PTX("{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN;}",
+      "r"(barrier), "r"(phase));
+}
+__device__ inline void mbarrier_arrive(u32 barrier) { PTX("mbarrier.arrive.shared::cta.b64 _, [%0];", "r"(barrier)); }
+__device__ inline void mbarrier_arrive_in_cluster(u32 barrier) {
+  PTX("mbarrier.arrive.shared::cluster.b64 _, [%0];", "r"(barrier));
+}
+__device__ inline void mbarrier_expect(u32 barrier, u32 bytes) {
+  PTX("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", "r"(barrier), "r"(bytes));
+}
+__device__ inline void fence_mbarrier_init() { PTX("fence.mbarrier_init.release.cluster;"); }
+
+// Lets the copy engine see what this thread has written to shared memory.
+__device__ inline void fence_async_proxy() { PTX("fence.proxy.async.shared::cta;"); }
+
+// The copy engine. With BLOCKS > 1 a load lands in that many blocks of the cluster, and signals each one's barrier.
+
+__device__ inline void prefetch(const TensorMap* map) { PTX("prefetch.tensormap [%0];", "l"(map)); }
+
+#define TMA_LOAD(rank, mode) "cp.async.bulk.tensor." rank ".shared::cluster.global" mode ".mbarrier::complete_tx::bytes"
+#define TMA_TARGET(blocks) "r"(to), "l"(map), "r"(barrier), "h"(u16((1 << blocks) - 1))
+
+template <int BLOCKS> __device__ inline void load_tile(u32 to, const TensorMap* map, u32 barrier, int x, int y, int z) {
+  if constexpr (BLOCKS == 1)
+    PTX(TMA_LOAD("3d", "") " [%0], [%1, {%4, %5, %6}], [%2];", TMA_TARGET(BLOCKS), "r"(x), "r"(y), "r"(z));
+  else
+    PTX(TMA_LOAD("3d", "") ".multicast::cluster [%0], [%1, {%4, %5, %6}], [%2], %3;", TMA_TARGET(BLOCKS), "r"(x), "r"(y),
+        "r"(z));
+}
+
+// Walks on from this pixel across rows and images, and fills the padding with zeros.
+template <int BLOCKS>
+__device__ inline void load_im2col(u32 to, const TensorMap* map, u32 barrier, int c, int w, int h, int n, u16 dw, u16 dh) {
+  if constexpr (BLOCKS == 1)
+    PTX(TMA_LOAD("4d", ".im2col") " [%0], [%1, {%4, %5, %6, %7}], [%2], {%8, %9};", TMA_TARGET(BLOCKS), "r"(c), "r"(w),
+        "r"(h), "r"(n), "h"(dw), "h"(dh));
+  else
+    PTX(TMA_LOAD("4d", ".im2col") ".multicast::cluster [%0], [%1, {%4, %5, %6, %7}], [%2], {%8, %9}, %3;",
+        TMA_TARGET(BLOCKS), "r"(c), "r"(w), "r"(h), "r"(n), "h"(dw), "h"(dh));
+}
+
+__device__ inline void store_tile(const TensorMap* map, u32 from, int x, int y, int z) {
+  PTX("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];", "l"(map), "r"(from), "r"(x),
+      "r"(y), "r"(z));
+}
+__device__ inline void commit_stores() { PTX("cp.async.bulk.commit_group;"); }
+
+// Until all but the last PENDING commits have been read out of shared memory.
+template <int PENDING> __device__ inline void wait_for_stores() { PTX("cp.async.bulk.wait_group.read %0;", "n"(PENDING)); }
+
+// Moves between registers and shared memory
+
+__device__ inline void store_matrices(u32 row, const u32 (&pairs)[4]) {
+  PTX("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};", "r"(row), "r"(pairs[0]), "r"(pairs[1]),
+      "r"(pairs[2]), "r"(pairs[3]));
+}
+__device__ inline void store_in_cluster(u32 address, const float* four) {
+  PTX("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};", "r"(address), "f"(four[0]), "f"(four[1]), "f"(four[2]),
+      "f"(four[3]));
+}
+__device__ inline void store_in_cluster(u32 address, const int* four) {
+  PTX("st.shared::cluster.v4.s32 [%0], {%1, %2, %3, %4};", "r"(address), "r"(four[0]), "r"(four[1]), "r"(four[2]),
+      "r"(four[3]));
+}
+
+// Tensor cores
+
+// An operand whose rows are 128 bytes along the sum, swizzled, with 1024 bytes between groups of 8 rows.
+__device__ inline u64 matrix_descriptor(u32 address) {
+  return (address & 0x3FFFF) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
+}
+__device__ inline void wgmma_fence() { PTX("wgmma.fence.sync.aligned;"); }
+__device__ inline void wgmma_commit() { PTX("wgmma.commit_group.sync.aligned;"); }
+template <int PENDING> __device__ inline void wgmma_wait() { PTX("wgmma.wait_group.sync.aligned %0;", "n"(PENDING)); }
+
+// Keeps the compiler from reading an accumulator before the wait that precedes this.
+__device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ inline void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+template <int COUNT> __device__ inline void release_registers() { PTX("setmaxnreg.dec.sync.aligned.u32 %0;", "n"(COUNT)); }
+template <int COUNT> __device__ inline void claim_registers() { PTX("setmaxnreg.inc.sync.aligned.u32 %0;", "n"(COUNT)); }

@@ -1,0 +1,100 @@
+import random
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.random_problems import random_problems
+
+pytestmark = pytest.mark.gpu
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="session")
+def hopper():
+    import cupy
+
+    if cupy.cuda.Device().compute_capability != "90":
+        pytest.skip("needs an sm_90 GPU")
+
+
+def troubles(result):
+    return [
+        (case["name"], case["kernel"], case["config"], case["status"], case["reason"])
+        for case in result.cases
+        if case["status"] != "ok"
+    ]
+
+
+def dense_problems(seed, count):
+    """What hopper takes, with tails everywhere, and from a fraction of a tile to several for each SM."""
+    rng = random.Random(seed)
+    for index in range(count):
+        r, s = rng.choice([(1, 1), (1, 1), (3, 3), (2, 3), (5, 1)])
+        window = f"filter={r}x{s} stride={rng.randint(1, 2)}x{rng.randint(1, 3)} dilation={rng.randint(1, 2)}x1"
+        window += f" pad={rng.randint(0, 2)}:{rng.randint(0, 2)}x{rng.randint(0, 2)}:{rng.randint(0, 2)}"
+        yield (
+            f"name=d{index} n={rng.choice([1, 3, 47, 150])} size={rng.randint(9, 30)}x{rng.randint(9, 30)} "
+            f"c={8 * rng.randint(1, 40)} k={8 * rng.randint(1, 70)} dtype={rng.choice(['fp16', 'bf16'])} "
+            f"{'filter=1' if index % 4 == 0 else window}"
+        )
+
+
+def test_direct_takes_every_edge_problem(run_cases):
+    result = run_cases("edge", "--kernel", "direct", "--check-only")
+    assert (troubles(result), result.exit_code) == ([], 0)
+
+
+def test_direct_takes_random_problems(run_cases):
+    result = run_cases(*random_problems(seed=7, count=40), "--kernel", "direct", "--check-only")
+    assert (troubles(result), result.exit_code) == ([], 0)
+
+
+def test_every_hopper_config_passes_the_dense_edge_problems(run_cases, hopper):
+    result = run_cases("edge", "--match", "dense.*", "--kernel", "hopper", "--tune", "full", "--check-only")
+    assert (troubles(result), result.exit_code) == ([], 0)
+
+
+def test_every_hopper_config_passes_random_problems(run_cases, hopper):
+    result = run_cases(*dense_problems(seed=1, count=12), "--kernel", "hopper", "--tune", "full", "--check-only")
+    assert (troubles(result), result.exit_code) == ([], 0)
+    for key in ("pingpong", "cluster_m", "cluster_n", "split"):
+        assert len({case["config"][key] for case in result.cases}) > 1
+
+
+def test_cudnn_passes_the_edge_problems_that_it_takes(run_cases):
+    result = run_cases("edge", "--kernel", "cudnn", "--check-only")
+    assert result.exit_code == 0, result.stdout
+    assert {case["op"] for case in result.cases if case["status"] == "ok"} == {"fprop", "dgrad", "wgrad"}
+
+
+def test_a_timed_case_records_how_it_was_timed(run_cases):
+    result = run_cases("n=8 c=64 size=28 k=64 filter=3 pad=1", "--kernel", "direct", "--repeat", 2)
+    (case,) = result.cases
+    assert (case["status"], case["timer"], case["cache"]) == ("ok", "graph", "cold")
+
+
+def test_tensors_of_over_two_billion_elements(run_cases, hopper):
+    problem = "n=33 c=64 size=1024x1024 k=64 filter=1x2 pad=0x0:1"
+    result = run_cases(problem, "--kernel", "hopper", "--kernel", "direct", "--tune", "off", "--check-only")
+    assert result.statuses == {"hopper": "ok", "direct": "ok"}, troubles(result)
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize(
+    ("kernel", "sources"),
+    [("direct", ["edge"]), ("hopper", ["edge", "n=37 c=136 size=29x27 k=328 filter=3 pad=1"])],
+    ids=["direct", "hopper"],
+)
+def test_memcheck_is_clean(kernel, sources, tmp_path, hopper):
+    run = ["run", *sources, "--kernel", kernel, "--tune", "full", "--check-only", "-o", tmp_path / "run.jsonl"]
+    ours = [f"--kernel-name=kns={name}" for name in ("hopper_", "tiled", "single", "reduce")]
+    sanitizer = ["compute-sanitizer", "--target-processes=all", "--report-api-errors=no", "--error-exitcode=9", *ours]
+    done = subprocess.run(
+        [*sanitizer, sys.executable, "-m", "convprof", *run], cwd=ROOT, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    assert "ERROR SUMMARY: 0 errors" in done.stdout
