@@ -15,8 +15,8 @@ from convprof.devices.discovery import has_driver, open_device
 from convprof.errors import InputError
 from convprof.kernel.contract import Kernel
 from convprof.kernel.loading import load
-from convprof.measure.messages import Bug, Done, Faulted, Job, Open, Opened, Prebuild, Refused, Step
 from convprof.measure.building import build_all
+from convprof.measure.messages import Bug, Done, Faulted, Job, Open, Opened, Prebuild, Refused, Step
 from convprof.measure.search import DeviceLost, Search
 
 _PR_SET_PDEATHSIG = 1
