@@ -51,7 +51,7 @@ def write_markdown(columns: Sequence[str], rows: Iterable[Row], stream: TextIO, 
     lines, to_right = _cells(columns, rows, right)
     lines.insert(1, ["---:" if flush else "---" for flush in to_right])
     for line in lines:
-        stream.write(f"| {' | '.join(map(_markdown_text, line))} |\n")
+        stream.write(f"| {' | '.join(map(markdown_text, line))} |\n")
 
 
 def write_table(columns: Sequence[str], rows: Iterable[Row], stream: TextIO, right: Collection[str] = ()) -> None:
@@ -127,7 +127,7 @@ def _json_text(value: Any) -> str:
     return _compact_json(_finite(value))
 
 
-def _markdown_text(text: str) -> str:
+def markdown_text(text: str) -> str:
     return _MARKUP.sub(lambda match: _ENTITIES.get(match[0], "\\" + match[0]), text)
 
 

@@ -10,10 +10,14 @@ from convprof.results.case import Case
 
 
 def problem_labels(cases: Iterable[Case]) -> dict[str, str]:
+    return labels_by_id((case.id, case.problem) for case in cases)
+
+
+def labels_by_id(identified: Iterable[tuple[str, Problem]]) -> dict[str, str]:
     """By id: the problem's name, and where names are shared, the fields that tell them apart."""
     by_name: dict[str, dict[str, Problem]] = {}
-    for case in cases:
-        by_name.setdefault(case.problem.name or generated_name(case.problem), {})[case.id] = case.problem
+    for problem_id, problem in identified:
+        by_name.setdefault(problem.name or generated_name(problem), {})[problem_id] = problem
     labels: dict[str, str] = {}
     for name, problems in by_name.items():
         labels.update(dict.fromkeys(problems, name) if len(problems) == 1 else _told_apart(name, problems))

@@ -1,0 +1,109 @@
+"""convprof gate: measure old and new code side by side, then give verdicts."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import click
+
+from convprof.cli.judging import deliver, protect_runs, verdict_options
+from convprof.cli.measuring import config_options, introduce, timing_options
+from convprof.cli.sources import source_options
+from convprof.errors import Exit, InputError
+from convprof.text import notice
+
+
+@click.command(short_help="Measure old and new code side by side, and give verdicts.")
+@source_options
+@click.option(
+    "--kernel",
+    "kernels",
+    multiple=True,
+    required=True,
+    metavar="NAME|PATH|NAME=PATH",
+    help="The new code: a built-in kernel, a group (own, peers, all), or your own .py or folder. Repeatable.",
+)
+@click.option(
+    "--base",
+    required=True,
+    metavar="REVISION|PATH",
+    help="The old code: a path if one exists, else a git revision of the kernel's repository.",
+)
+@verdict_options(default_threshold="2")
+@config_options
+@timing_options
+@click.option(
+    "--repeat",
+    type=click.IntRange(2),
+    metavar="N",
+    help="Judge after N fresh processes, and undecided cases after 2N and 4N. [default: 8]",
+)
+@click.option("-o", "--output", type=click.Path(path_type=Path), metavar="FILE", help="Save every case as a run.")
+@click.option("--force", is_flag=True, help="Replace FILE.")
+@click.pass_obj
+def gate(
+    arguments: list[str],
+    /,
+    sources: tuple[str, ...],
+    overrides: tuple[str, ...],
+    patterns: tuple[str, ...],
+    kernels: tuple[str, ...],
+    base: str,
+    threshold: float | None,
+    output_format: str,
+    junit: Path | None,
+    strict: bool,
+    device: str,
+    timeout: float,
+    budget: float | None,
+    repeat: int | None,
+    output: Path | None,
+    force: bool,
+    **options: Any,
+) -> Exit:
+    """Decide whether a change made a kernel slower or wrong on the problems of each SOURCE.
+
+    Both sides are tuned and checked once, then interleaved in fresh processes. The working tree is only read.
+
+    Exit status: 0 fine; 1 a case regressed, broke or went missing; 2 bad input; 3 nothing was decided, or the
+    budget ran out.
+    """
+    from dataclasses import replace
+    from tempfile import TemporaryDirectory
+
+    from convprof.cli.progress import progress
+    from convprof.kernel.catalog import select
+    from convprof.measure.baselines import base_refs
+    from convprof.measure.gating import Gate
+    from convprof.measure.provenance import make_header
+    from convprof.measure.supervisor import Supervisor
+    from convprof.problems.sources import load_problems
+    from convprof.report.labels import labels_by_id
+    from convprof.results.gate_rule import FIRST_LOOK, THRESHOLD_PERCENT
+    from convprof.results.header import Settings
+    from convprof.results.run_file import RunWriter
+
+    if output:
+        protect_runs(junit, [output])
+        if output.is_file() and not force:
+            raise InputError(f"{output} exists; replace it with --force")
+    problems, refs, settings = load_problems(sources, overrides, patterns), select(kernels), Settings(**options)
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(TemporaryDirectory(prefix="convprof-base-"))).resolve()
+        supervisor = stack.enter_context(Supervisor(device, [*base_refs(refs, base, scratch), *refs], timeout, budget))
+        introduce(supervisor, device)
+        header = make_header(supervisor, settings, arguments)
+        save = stack.enter_context(RunWriter.create(output, header, force)).write if output else lambda case: None
+        comparison = Gate(supervisor, settings, save, progress).run(
+            problems,
+            labels_by_id((problem.id, problem) for problem in problems),
+            THRESHOLD_PERCENT if threshold is None else threshold,
+            repeat or FIRST_LOOK,
+        )
+    ran = {judgement.subject.kernel for judgement in comparison.judgements}
+    if comparison.finished and (idle := [ref.name for ref in refs if not ref.groups and ref.name not in ran]):
+        note = f"{', '.join(idle)} ran no problem on {supervisor.machine.device}; convprof run says why."
+        comparison = replace(comparison, notes=(*comparison.notes, note), finished=False)
+    if output:
+        notice(f"saved {output}")
+    return deliver(comparison, "gate", output_format, junit, strict)

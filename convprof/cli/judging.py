@@ -1,0 +1,65 @@
+"""What the commands that give verdicts share."""
+
+import sys
+from collections.abc import Callable, Iterable
+from math import isfinite
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import click
+
+from convprof.errors import Exit, InputError
+
+if TYPE_CHECKING:
+    from convprof.results.verdicts import Comparison
+
+_Command = TypeVar("_Command", bound=Callable[..., object])
+
+
+def _percent(_context: click.Context, _parameter: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    try:
+        if isfinite(value := float(text.removesuffix("%"))) and value >= 0:
+            return value
+    except ValueError:
+        pass
+    raise click.BadParameter(f"{text} is not a percentage of 0 or more, such as 5")
+
+
+def verdict_options(default_threshold: str) -> Callable[[_Command], _Command]:
+    """Add the parameters `threshold`, `output_format`, `junit` and `strict`."""
+    threshold = click.option(
+        "--threshold",
+        callback=_percent,
+        metavar="PERCENT",
+        help=f"The slowdown that is tolerated. [default: {default_threshold}]",
+    )
+    output_format = click.option(
+        "--format",
+        "output_format",
+        type=click.Choice(["table", "json", "csv", "markdown"]),
+        default="table",
+        show_default=True,
+        help="markdown suits a pull request.",
+    )
+    junit = click.option(
+        "--junit", type=click.Path(path_type=Path, dir_okay=False), metavar="FILE", help="Also write JUnit XML."
+    )
+    strict = click.option("--strict", is_flag=True, help="Fail unless every case was decided.")
+    return lambda command: threshold(output_format(junit(strict(command))))
+
+
+def protect_runs(junit: Path | None, runs: Iterable[Path]) -> None:
+    for run in runs:
+        if junit and junit.resolve() == run.resolve():
+            raise InputError(f"--junit would overwrite the run {run}; give it a file of its own")
+
+
+def deliver(comparison: "Comparison", command: str, output_format: str, junit: Path | None, strict: bool) -> Exit:
+    from convprof.report.verdict_output import write_comparison, write_comparison_junit
+
+    write_comparison(comparison, output_format, strict, sys.stdout)
+    if junit:
+        write_comparison_junit(comparison, f"convprof {command}", strict, junit)
+    return comparison.outcome(strict)[0]

@@ -1,0 +1,151 @@
+"""Verdicts from two stored runs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from convprof.errors import InputError
+from convprof.results.case import Status
+from convprof.results.differences import other_differences, unlike_conditions
+from convprof.results.entries import Entry
+from convprof.results.header import Header
+from convprof.results.intervals import Estimate, unpaired
+from convprof.results.verdicts import (
+    Comparison,
+    Judgement,
+    Verdict,
+    by_interval,
+    by_status,
+    takes_part,
+    why_times_differ_in_kind,
+    worst_first,
+)
+
+REPEATED_THRESHOLD_PERCENT = 5.0
+SINGLE_THRESHOLD_PERCENT = 15.0  # identical code differed by up to 10% between processes on an H100
+
+_STATUS_ORDER = {status: index for index, status in enumerate(Status)}
+_Pair = tuple[Entry | None, Entry | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Side:
+    path: Path
+    header: Header
+    entries: Sequence[Entry]
+
+
+def compare_sides(
+    base: Side,
+    new: Side,
+    threshold_percent: float | None = None,
+    kernels: Sequence[tuple[str, str]] = (),
+    best: bool = False,
+) -> Comparison:
+    """`kernels` keeps only those pairs of names. `best` takes each problem's fastest kernel on each side."""
+    _require_kernels(base, new, kernels)
+    pairs = [pair for pair in _pairs(base, new, kernels, best) if takes_part(pair[0]) or takes_part(pair[1])]
+    both = [(old, now) for old, now in pairs if old and now and old.time_us and now.time_us]
+    unlike = unlike_conditions(base.header, new.header, base.entries, new.entries)
+    judgements = worst_first(
+        by_status(old, now) or _by_time(old, now, threshold_percent, len(both), bool(unlike)) for old, now in pairs
+    )
+    notes = _notes(judgements, threshold_percent)
+    if pairs and not any(old and now for old, now in pairs):
+        shared = {entry.id for entry in base.entries} & {entry.id for entry in new.entries}
+        advice = "kernel on any problem; pair two with --kernel OLD=NEW, or use --best" if shared else "problem"
+        notes.append(f"The runs share no {advice}.")
+    notes += [f"{side.path} has no cases." for side in (base, new) if not side.entries]
+    return Comparison(judgements, unlike, other_differences(base.header, new.header, both), tuple(notes))
+
+
+def _require_kernels(base: Side, new: Side, kernels: Sequence[tuple[str, str]]) -> None:
+    for old, now in kernels:
+        # A kernel that only the new run lacks is lost coverage, not a slip of the pen.
+        for side, name in ((base, old), (new, now))[: 1 if old == now else 2]:
+            if not any(entry.kernel == name for entry in side.entries):
+                known = ", ".join(dict.fromkeys(entry.kernel for entry in side.entries)) or "none"
+                raise InputError(f"--kernel: {side.path} has no kernel {name}; it has {known}")
+
+
+def _pairs(base: Side, new: Side, kernels: Sequence[tuple[str, str]], best: bool) -> list[_Pair]:
+    if not kernels:
+        return _matched(base.entries, new.entries, by_kernel=not best)
+    groups = [kernels] if best else [[pair] for pair in dict.fromkeys(kernels)]
+    pairs = []
+    for group in groups:
+        olds, nows = map(set, zip(*group, strict=True))
+        old_entries = [entry for entry in base.entries if entry.kernel in olds]
+        pairs += _matched(old_entries, [entry for entry in new.entries if entry.kernel in nows], by_kernel=False)
+    return pairs
+
+
+def _matched(base: Sequence[Entry], new: Sequence[Entry], by_kernel: bool) -> list[_Pair]:
+    by_device = any(len({entry.device for entry in entries}) > 1 for entries in (base, new))
+
+    def index(entries: Sequence[Entry]) -> dict[tuple[str, str, str], Entry]:
+        found: dict[tuple[str, str, str], Entry] = {}
+        for entry in entries:
+            key = entry.id, entry.kernel if by_kernel else "", entry.device if by_device else ""
+            found[key] = _better(found[key], entry) if key in found else entry
+        return found
+
+    olds, nows = index(base), index(new)
+    return [(olds.get(key), nows.get(key)) for key in olds | nows]
+
+
+def _better(one: Entry, other: Entry) -> Entry:
+    """The faster, with the failures of both: a fast kernel must not hide that another has turned wrong."""
+    winner = min(one, other, key=lambda entry: (_STATUS_ORDER[entry.status], not entry.time_us, entry.time_us or 0))
+    return winner._replace(failures=one.failures + other.failures) if one.failures or other.failures else winner
+
+
+def _by_time(base: Entry | None, new: Entry | None, percent: float | None, tests: int, unlike: bool) -> Judgement:
+    assert base and new
+    if not (base.time_us and new.time_us):
+        return Judgement(base, new, Verdict.NOT_COMPARABLE, "ok in both, but not timed in both")
+    olds, nows, ratio = base.process_times_us, new.process_times_us, new.time_us / base.time_us
+    processes = min(len(olds), len(nows))
+    if processes > 1 and min(*olds, *nows) > 0:
+        percent = REPEATED_THRESHOLD_PERCENT if percent is None else percent
+        low, high = unpaired(olds, nows, tests)
+        low, high = min(low, ratio), max(high, ratio)
+        estimate, verdict = Estimate(base.time_us, new.time_us, low, high), by_interval(ratio, low, high, percent)
+        if verdict is Verdict.INCONCLUSIVE:
+            verdict = _by_every_pairing(olds, nows, percent)
+    else:
+        percent = SINGLE_THRESHOLD_PERCENT if percent is None else percent
+        estimate, verdict = Estimate(base.time_us, new.time_us), by_interval(ratio, ratio, ratio, percent)
+    reason = None if unlike else why_times_differ_in_kind(base, new)
+    if unlike or reason:
+        return Judgement(base, new, Verdict.NOT_COMPARABLE, reason, estimate, processes=processes)
+    return Judgement(base, new, verdict, None, estimate, percent, processes)
+
+
+def _by_every_pairing(base_us: Sequence[float], new_us: Sequence[float], percent: float) -> Verdict:
+    """Few processes give a very wide interval, yet must not miss what any single one of them would have shown."""
+    limit = 1 + max(percent, SINGLE_THRESHOLD_PERCENT) / 100
+    if min(new_us) > limit * max(base_us):
+        return Verdict.REGRESSED
+    return Verdict.IMPROVED if min(base_us) > limit * max(new_us) else Verdict.INCONCLUSIVE
+
+
+def _notes(judgements: Sequence[Judgement], asked_percent: float | None) -> list[str]:
+    thresholds = {
+        each.estimate.low is not None: each.threshold_percent
+        for each in judgements
+        if each.estimate and each.threshold_percent is not None
+    }
+    notes = []
+    if True in thresholds:
+        notes.append(f"Threshold {thresholds[True]:g}%, with intervals from the spread between processes.")
+    if False in thresholds:
+        risky = asked_percent is not None and asked_percent < SINGLE_THRESHOLD_PERCENT
+        notes.append(
+            f"Threshold {thresholds[False]:g}% and no interval where a side was measured in one process: "
+            f"identical code can differ by 10% between processes{', so expect false alarms' if risky else ''}. "
+            "To see less, use run --repeat 5 or convprof gate."
+        )
+    if any(each.verdict is Verdict.INCONCLUSIVE for each in judgements):
+        notes.append("To settle the inconclusive cases, run with a larger --repeat, or use convprof gate.")
+    return notes

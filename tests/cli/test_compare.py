@@ -1,0 +1,148 @@
+import csv
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from convprof.results.case import Conditions
+from convprof.results.header import Settings
+from tests.results.sample_runs import AWKWARD_NAME, HEADER, case, problem, write_run
+
+OTHER = problem("other", n=2)
+STEADY = case(of=OTHER)
+
+
+@pytest.fixture
+def compare(cli):
+    def run(base, new, *arguments, header=HEADER, output_format="json"):
+        paths = write_run(base, "base.jsonl"), write_run(new, "new.jsonl", header)
+        return cli("compare", *paths, "--format", output_format, *arguments)
+
+    return run
+
+
+def repeated(*times_us, **fields):
+    return [case(outcome=time_us, repeat=index, **fields) for index, time_us in enumerate(times_us)]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "verdict", "exit_code"),
+    [
+        (10, 11, "unchanged", 0),
+        (10, 12, "regressed", 1),
+        (10, 8, "improved", 0),
+        (10, "wrong", "broken", 1),
+        (None, "crashed", "broken", 1),
+        ("crashed", "wrong", "broken", 1),
+        (10, "unsupported", "missing", 1),
+        (10, None, "missing", 1),
+        (None, 10, "added", 0),
+        ("wrong", 10, "added", 0),
+        ("wrong", "wrong", "not_comparable", 0),
+        ("ok", "ok", "not_comparable", 0),
+    ],
+)
+def test_verdicts(compare, before, after, verdict, exit_code):
+    base, new = ([STEADY, *([case(outcome=outcome)] if outcome else [])] for outcome in (before, after))
+    result = compare(base, new)
+    assert {row["name"]: row["verdict"] for row in result.rows} == {"body": verdict, "other": "unchanged"}
+    assert result.exit_code == exit_code
+
+
+def test_best_configs_are_matched_by_id_and_listed_worst_first(compare):
+    base = [STEADY, case(config={"tile": 1}), case(outcome=30, config={"tile": 2})]
+    new = [case(outcome=20, of=problem("renamed"), config={"tile": 2}), case(outcome=12, of=OTHER)]
+    assert [(row["name"], row["ratio"]) for row in compare(base, new).rows] == [("renamed", 2), ("other", 1.2)]
+    table = compare(base, new, output_format="table").stdout
+    assert "tile=1→2" in table
+    assert "Threshold 15%" in table
+
+
+@pytest.mark.parametrize(("kernel", "verdict"), [("hopper", "broken"), ("cudnn", "unchanged")])
+def test_a_newly_wrong_config_fails_even_if_it_is_not_the_best_unless_it_is_a_peers(compare, kernel, verdict):
+    new = [case(kernel), case(kernel, "wrong", config={"tile": 2})]
+    assert compare([case(kernel)], new).rows[0]["verdict"] == verdict
+    assert compare(new, new).rows[0]["verdict"] == "unchanged"
+
+
+def test_repeats_give_intervals_and_a_finer_threshold(compare):
+    base = repeated(10, 10.02, 9.98, 10.01)
+    (row,) = compare(base, repeated(10.8, 10.82, 10.78, 10.81)).rows
+    assert row["verdict"] == "regressed"
+    assert 1.05 < row["ratio_low"] < row["ratio"] < row["ratio_high"] < 1.1
+    noisy = [*base, STEADY], [*repeated(9, 12, 10, 11.5), STEADY]
+    assert compare(*noisy).rows[0]["verdict"] == "inconclusive"
+    assert (compare(*noisy).exit_code, compare(*noisy, "--strict").exit_code) == (0, 1)
+
+
+def test_two_noisy_processes_see_what_one_would(compare):
+    assert compare(repeated(10, 12), repeated(15, 25)).rows[0]["verdict"] == "regressed"
+
+
+def test_another_device_is_a_comparison_and_not_a_check(compare):
+    machine = replace(HEADER.machine, device="H200", driver="580", libraries={"cudnn": "9.20"})
+    header, new = replace(HEADER, machine=machine), [case(outcome=20, device="H200", conditions=Conditions(1755))]
+    result = compare([case(), STEADY], new, header=header, output_format="table")
+    assert result.exit_code == 0
+    assert "not a check" in result.stdout.splitlines()[0]
+    assert all(words in result.stdout for words in ("H100 → H200", "cudnn: 9.19 → 9.20", "580", "1755", "+100.0%"))
+    assert compare([case()], new, "--strict", header=header).exit_code == 3
+    assert compare([case()], [case(outcome="wrong", device="H200")], header=header).exit_code == 1
+
+
+def test_another_timing_mode_is_not_a_check(compare):
+    result = compare([case()], [case(outcome=20)], header=replace(HEADER, settings=Settings(sustained=True)))
+    assert (result.exit_code, result.rows[0]["verdict"], result.rows[0]["ratio"]) == (0, "not_comparable", 2)
+
+
+def test_kernels_are_paired_by_name_or_by_speed(compare):
+    base, new = [case("cudnn", 10), case("direct", 50)], [case("hopper", 5), case("direct", 90)]
+    for arguments in (["--kernel", "cudnn=hopper"], ["--best"]):
+        (row,) = compare(base, new, *arguments).rows
+        assert (row["base_kernel"], row["kernel"], row["ratio"]) == ("cudnn", "hopper", 0.5)
+    assert compare(base, [case("hopper", 5), case("direct", "wrong")], "--best").exit_code == 1
+    assert "it has cudnn, direct" in compare(base, new, "--kernel", "cdunn=hopper").stderr
+
+
+def test_deciding_nothing_is_no_pass(compare):
+    assert compare([], []).exit_code == compare([], [case()]).exit_code == 3
+
+
+def test_a_name_stays_text_in_every_output(compare):
+    runs = [case(of=problem(AWKWARD_NAME))], [case(outcome=20, of=problem(AWKWARD_NAME))]
+    assert compare(*runs, "--junit", "out.xml").rows[0]["name"] == AWKWARD_NAME
+    test = ElementTree.parse("out.xml").find(".//testcase")
+    assert (test.get("name"), test.find("failure").get("message")) == (AWKWARD_NAME, "regressed: +100.0%")
+    assert AWKWARD_NAME in compare(*runs, output_format="table").stdout
+    assert r"=1+1 &lt;script&gt; \[/bold\] \$x a\|b" in compare(*runs, output_format="markdown").stdout
+    (row,) = csv.DictReader(compare(*runs, output_format="csv").stdout.splitlines())
+    assert (row["name"], row["verdict"], row["new_status"]) == (f"'{AWKWARD_NAME}", "regressed", "ok")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "is empty"),
+        ('{"format":"convprof-run","ver', "cut off"),
+        ("name,time\n", "not a convprof run"),
+        ('{"format":"convprof-run","version":99}\n', "version 99"),
+    ],
+)
+def test_an_unreadable_run_is_explained(cli, text, cause):
+    Path("bad.jsonl").write_text(text)
+    result = cli("compare", "bad.jsonl", write_run([case()]))
+    assert (result.exit_code, cause in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("option", ["--threshold=-1", "--threshold=nan", "--kernel=a=", "--junit=base.jsonl"])
+def test_bad_options_are_refused(compare, option):
+    assert compare([case()], [case()], option).exit_code == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_long_runs_are_read_in_two_processes(compare, cli, monkeypatch):
+    monkeypatch.setattr("convprof.report.sides._WORTH_A_PROCESS_BYTES", 0)
+    assert compare([case()], [case(outcome=20)]).rows[0]["verdict"] == "regressed"
+    Path("base.jsonl").write_text("foreign")
+    assert "not a convprof run" in cli("compare", "base.jsonl", "new.jsonl").stderr

@@ -1,0 +1,148 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.results.sample_runs import AWKWARD_NAME
+from tests.sample_kernels import POINTWISE, full_form, short_form
+
+# The kernels move the worker's clock themselves, so their times are exact however busy the machine is.
+CLOCK = """
+if not hasattr(time, "ticks"):
+    time.ticks = 0.0
+    time.perf_counter = lambda: time.ticks
+    time.perf_counter_ns = lambda: round(time.ticks * 1e9)
+def spend(ms):
+    time.ticks += ms / 1e3
+"""
+
+
+def taking(ms, configs="[{}]", top=""):
+    return full_form(configs, f"spend({ms})", CLOCK + top)
+
+
+@pytest.fixture
+def gate(cli):
+    def run(*arguments, source=POINTWISE, kernel="new.py", base="old.py"):
+        options = ("--device", "cpu", "--repeat", 2, "--format", "json")
+        return cli("gate", source, "--kernel", kernel, "--base", base, *options, *arguments)
+
+    return run
+
+
+@pytest.fixture
+def git(tmp_path):
+    def run(*arguments, folder=tmp_path):
+        identity = ("-c", "user.name=t", "-c", "user.email=t@example.com", "-c", "commit.gpgsign=false")
+        environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+        subprocess.run(["git", *identity, *arguments], cwd=folder, env=environment, check=True, capture_output=True)
+
+    run("init")
+    return run
+
+
+def test_each_problem_gets_its_own_verdict_and_only_undecided_ones_go_on(gate, cli, write):
+    write("old.py", taking(10))
+    noisy = "(9 if Path('flip').stat().st_size % 2 else 12)"
+    flip = "from pathlib import Path\nwith open('flip', 'a') as file: file.write('x')"
+    write("new.py", taking(f"{{1: 10, 2: 10.5, 3: 5, 4: {noisy}}}[len(x)]", top=flip))
+    result = gate("-o", "gate.jsonl", source=f"n=1,2,3,4 {POINTWISE}")
+    assert result.exit_code == 1
+    verdicts = [(row["verdict"], row["processes"]) for row in result.rows]
+    assert verdicts == [("regressed", 2), ("inconclusive", 8), ("improved", 2), ("unchanged", 2)]
+    assert result.rows[0]["ratio"] == pytest.approx(1.05)
+    again = cli("compare", "gate.jsonl", "gate.jsonl", "--kernel", "new@base=new", "--threshold", 2, "--format", "json")
+    assert again.rows[0]["id"] == result.rows[0]["id"]
+    assert "--force" in gate("-o", "gate.jsonl").stderr
+
+
+def test_luck_in_tuning_is_not_a_regression(gate, write):
+    configs, usual = "[{'tile': 1}, {'tile': 2}]", "9 + config['tile']"
+    luck = "from pathlib import Path\nTUNING = not Path('tuned').exists()\nPath('tuned').touch()"
+    write("old.py", taking(usual, configs))
+    write("new.py", taking(f"12 - config['tile'] if TUNING else {usual}", configs, luck))
+    (row,) = gate().rows
+    assert (row["verdict"], row["base_config"], row["new_config"]) == ("unchanged", {"tile": 1}, {"tile": 1})
+
+
+def test_losing_the_best_config_is_a_regression(gate, write):
+    write("old.py", taking("9 + config['tile']", "[{'tile': 1}, {'tile': 2}]"))
+    write("new.py", taking("9 + config['tile']", "[{'tile': 2}]"))
+    (row,) = gate().rows
+    assert (row["verdict"], row["base_config"], row["new_config"]) == ("regressed", {"tile": 1}, {"tile": 2})
+
+
+def test_wrong_answers_and_lost_coverage_fail(gate, write):
+    write("old.py", short_form(top="def supports(problem): return 'no' if problem.n == 3 else None"))
+    write("new.py", short_form("y += len(x) == 1", "def supports(problem): return 'no' if problem.n == 2 else None"))
+    result = gate(source=f"n=1,2,3 {POINTWISE}")
+    assert (result.exit_code, [row["verdict"] for row in result.rows]) == (1, ["broken", "missing", "added"])
+
+
+def test_a_crash_in_a_later_process_is_broken(gate, write):
+    write("old.py", taking(10))
+    later = "from pathlib import Path\nLATER = Path('tuned').exists()\nPath('tuned').touch()"
+    write("new.py", taking("os._exit(9) if LATER else 10", top=later))
+    result = gate()
+    assert (result.exit_code, result.rows[0]["verdict"]) == (1, "broken")
+
+
+def test_a_kernel_that_runs_nothing_or_a_spent_budget_is_no_pass(gate, write):
+    write("old.py", short_form(top="def supports(problem): return 'no'"))
+    result = gate(kernel="old.py")
+    assert (result.exit_code, result.rows) == (3, [])
+    assert "old ran no problem" in result.stderr
+    result = gate("--budget", 0.001, kernel="old.py")
+    assert (result.exit_code, "budget ran out" in result.stderr) == (3, True)
+
+
+def test_a_change_in_a_shared_file_alone_is_seen_and_the_repository_is_left_alone(gate, git, write, tmp_path):
+    read = "from pathlib import Path\nMS = int((Path(__file__).parent / '../include/ms.h').read_text())"
+    write("kernels/a/__init__.py", taking("MS", top=read))
+    write("kernels/b/__init__.py", taking(10))
+    write("kernels/include/ms.h", "10")
+    write(".gitattributes", "*.h export-ignore")
+    problems = write("p.yaml", f"problems: [{{name: '{AWKWARD_NAME}', c: 4, size: 3, k: 2, filter: 1, dtype: fp32}}]")
+    git("add", ".")
+    git("commit", "-m", "first")
+    write("kernels/include/ms.h", "11")
+    before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
+    result = gate("--kernel", "kernels/b", source=problems, kernel="kernels/a", base="HEAD")
+    assert [(row["kernel"], row["verdict"]) for row in result.rows] == [("a", "regressed"), ("b", "unchanged")]
+    assert result.rows[0]["name"] == AWKWARD_NAME
+    assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
+
+
+def test_a_base_that_cannot_be_found_is_explained(gate, git, write):
+    write("first.py", short_form())
+    git("add", ".")
+    git("commit", "-m", "first")
+    write("new.py", short_form())
+    for base, words in (("origin/main", "shallow clone"), ("--all", "no such revision"), ("HEAD", "not exist at HEAD")):
+        result = gate(base=base)
+        assert (result.exit_code, words in result.stderr) == (2, True), result.stderr
+
+
+def test_a_revision_needs_a_repository(gate, write, monkeypatch, tmp_path):
+    monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
+    write("new.py", short_form())
+    assert "no repository" in gate(base="main").stderr
+    installed = write("_shipped/kernels/numpy/__init__.py", short_form()).parent
+    monkeypatch.setattr("convprof.measure.baselines.KERNELS_DIR", installed.parent)
+    assert "installed convprof" in gate(kernel=installed, base="main").stderr
+
+
+def test_an_export_follows_links_and_submodules_to_their_old_contents(git, write, tmp_path, tmp_path_factory):
+    from convprof.measure.revisions import commit_of, export
+
+    header = write("vendor/tile.h", "old")
+    Path(tmp_path / "link.h").symlink_to(header)
+    git("init", folder=header.parent)
+    for folder in (header.parent, tmp_path):
+        git("add", ".", folder=folder)
+        git("commit", "-m", "first", folder=folder)
+    header.write_text("new")
+    copy = tmp_path_factory.mktemp("copy")
+    export(tmp_path, commit_of(tmp_path, "HEAD"), copy, [])
+    assert (copy / "link.h").read_text() == (copy / "vendor/tile.h").read_text() == "old"
