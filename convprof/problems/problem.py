@@ -9,12 +9,15 @@ from math import prod
 from typing import Any
 
 from convprof.problems.elements import ELEMENTS
+from convprof.problems.epilogue import Epilogue
+from convprof.problems.view import View, Views
 
 Axes = tuple[int, ...]
 
 OPS = ("fprop", "dgrad", "wgrad")
 CHANNELS_LAST = ("nwc", "nhwc", "ndhwc")  # by rank
 CHANNELS_FIRST = ("ncw", "nchw", "ncdhw")
+FEATURES = ("epilogue", "view", "filter_scale")
 # The tensors that each op gets as a, b and out. A gradient goes by the name of its tensor.
 ROLES = {"fprop": ("x", "w", "y"), "dgrad": ("y", "w", "x"), "wgrad": ("x", "y", "w")}
 
@@ -40,6 +43,9 @@ class Problem:
     layout: str
     name: str = field(default="", compare=False)
     count: int = field(default=1, compare=False)
+    epilogue: Epilogue | None = None
+    filter_scale: bool = False
+    view: Views | None = None
 
     @property
     def rank(self) -> int:
@@ -75,9 +81,29 @@ class Problem:
             for (before, after), extra, stride in zip(self.pad, self.output_pad, self.stride, strict=True)
         )
         op = {"fprop": "dgrad", "dgrad": "fprop", "wgrad": "wgrad"}[self.op]
-        return replace(
-            self, c=self.k, k=self.c, size=self.out_size, pad=pad, output_pad=(0,) * self.rank, op=op, transposed=False
-        )
+        swapped = replace(self, c=self.k, k=self.c, view=self.view and Views(self.view.y, self.view.x))
+        return replace(swapped, size=self.out_size, pad=pad, output_pad=(0,) * self.rank, op=op, transposed=False)
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """The fields in use that a kernel must opt in to."""
+        return tuple(name for name in FEATURES if getattr(self, name))
+
+    def uses(self, operand: str) -> bool:
+        """Whether the epilogue reads "bias" or "residual"."""
+        return bool(self.epilogue and self.epilogue.uses(operand))
+
+    @property
+    def bias_dtype(self) -> str:
+        return "fp32" if ELEMENTS[self.out_dtype].is_integer else self.out_dtype
+
+    def view_of(self, tensor: str) -> View:
+        view: View = getattr(self.view, tensor, View())
+        return view
+
+    def strides(self, tensor: str) -> Axes:
+        """In elements, for the axes of `shape(tensor)`."""
+        return strides_of(self.shape(tensor), self.channels_last, self.view_of(tensor))
 
     def shape(self, tensor: str) -> Axes:
         """The shape of "x", "w" or "y" of a plain problem, indexed as in PyTorch."""
@@ -106,7 +132,9 @@ class Problem:
         if out != "x":
             axes = zip(plain.size, plain.out_size, plain.filter, plain.stride, plain.dilation, plain.pad, strict=True)
             needed["x"] = plain.n * plain.c * prod(_positions_read(*axis) for axis in axes)
-        return (needed[a] + needed[b]) * ELEMENTS[self.dtype].bytes + needed[out] * ELEMENTS[self.out_dtype].bytes
+        total = (needed[a] + needed[b]) * ELEMENTS[self.dtype].bytes
+        total += needed[out] * ELEMENTS[self.out_dtype].bytes * (1 + self.uses("residual"))
+        return total + self.uses("bias") * self.k * ELEMENTS[self.bias_dtype].bytes
 
     def stated(self) -> dict[str, Any]:
         """The fields that differ from their defaults, as JSON values. Ids and stored runs rest on this form."""
@@ -122,11 +150,13 @@ class Problem:
             ("groups", 1),
             ("op", "fprop"),
             ("transposed", False),
+            ("filter_scale", False),
             ("dtype", "fp16"),
             ("out_dtype", ELEMENTS[self.dtype].default_out),
             ("layout", CHANNELS_LAST[self.rank - 1]),
         )
         fields.update((name, getattr(self, name)) for name, default in defaults if getattr(self, name) != default)
+        fields.update((name, part.stated()) for name in ("epilogue", "view") if (part := getattr(self, name)))
         return fields
 
     @classmethod
@@ -151,12 +181,27 @@ class Problem:
             layout=fields.get("layout", CHANNELS_LAST[rank - 1]),
             name=name,
             count=count,
+            epilogue=Epilogue(**fields["epilogue"]) if "epilogue" in fields else None,
+            filter_scale=fields.get("filter_scale", False),
+            view=Views(**{name: View(**view) for name, view in fields["view"].items()}) if "view" in fields else None,
         )
 
     @cached_property
     def id(self) -> str:
         text = json.dumps(self.stated(), sort_keys=True, separators=(",", ":"))
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def strides_of(shape: Axes, channels_last: bool, view: View | None = None) -> Axes:
+    """In elements, for a shape that is indexed as in PyTorch."""
+    view = view or View()
+    _, channels, *outer, width = shape
+    channels = view.channels or channels
+    pixel = channels if channels_last else 1
+    row = view.row_pitch or width * pixel
+    spatial = (*(row * prod(outer[axis + 1 :]) for axis in range(len(outer))), pixel)
+    image = row * prod(outer)
+    return (image, 1, *spatial) if channels_last else (image * channels, image, *spatial)
 
 
 @lru_cache(maxsize=4096)

@@ -44,6 +44,18 @@ class Conditions:
 
 
 @dataclass(frozen=True, slots=True)
+class LaunchInfo:
+    """One piece of GPU work in a call: a function's launch, or a "memset" or "memcpy", which has only its name."""
+
+    name: str
+    grid: tuple[int, ...] = ()
+    block: tuple[int, ...] = ()
+    registers: int | None = None
+    shared_bytes: int | None = None
+    local_bytes: int | None = None  # of each thread: spilled registers, and arrays that are not in registers
+
+
+@dataclass(frozen=True, slots=True)
 class Case:
     problem: Problem  # as the user stated it
     id: str  # the problem's
@@ -69,6 +81,7 @@ class Case:
     conditions: Conditions | None = None
     warnings: tuple[str, ...] = ()  # why the time may not be trusted
     binaries: tuple[str, ...] = ()  # cache keys, which hash the source and its headers
+    launches: tuple[LaunchInfo, ...] = ()  # of one call, in order; empty on the CPU and when it cannot be captured
 
     @property
     def time_us(self) -> float | None:
