@@ -10,7 +10,7 @@ from itertools import chain, product
 from typing import TypeAlias
 
 from convprof.problems.fields import Key, find_key, likely_spelling, unknown_field_advice
-from convprof.problems.mistakes import Mistake, Mistakes, Place, shortened
+from convprof.problems.mistakes import InnerMistakes, Mistake, Mistakes, Place, shortened
 from convprof.problems.values import Value
 
 
@@ -77,6 +77,9 @@ class SettingsReader:
             values = read(key)
         except Mistake as mistake:
             self._mistakes.add(place, f"{spelling}: {mistake}")
+        except InnerMistakes as inner:
+            for line, message in inner.found:
+                self._mistakes.add(Place(place.source, line or place.line), message)
         self._given[key, strength] = Setting(key, spelling, values, place, strength)
 
     def settings(self) -> Settings:
@@ -95,15 +98,15 @@ def varying_together(rows: Sequence[Settings]) -> tuple[Settings, ...]:
 
 
 def _strongest(settings: Iterable[Setting]) -> list[Setting]:
-    """A whole field hides its weaker axes, but an axis leaves the rest of a weaker field standing."""
-    best: dict[tuple[str, int], Setting] = {}
+    """A whole field hides its weaker axes and parts, but those leave the rest of a weaker field standing."""
+    best: dict[Key, Setting] = {}
     for setting in settings:
-        slot = setting.key.field, setting.key.axis
+        slot = setting.key
         if slot not in best or setting.strength >= best[slot].strength:
             best.pop(slot, None)  # so that sweeps nest in the order in which they were written
             best[slot] = setting
     return [
         setting
-        for (field, axis), setting in best.items()
-        if not axis or setting.strength >= best.get((field, 0), setting).strength
+        for key, setting in best.items()
+        if all(setting.strength >= best.get(outer, setting).strength for outer in key.outer())
     ]

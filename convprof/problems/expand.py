@@ -9,11 +9,12 @@ from math import prod
 
 from convprof.errors import InputError
 from convprof.problems.entry import Entry, Setting, Settings
+from convprof.problems.fields import Fault, Key
 from convprof.problems.limits import MAX_PROBLEMS
 from convprof.problems.mistakes import Mistakes, closest, shortened
 from convprof.problems.names import generated_name, swept_suffix
 from convprof.problems.problem import Problem
-from convprof.problems.resolve import Fault, Invalid, missing_fields, resolve
+from convprof.problems.resolve import Invalid, missing_fields, resolve
 
 _NAMES_REMEMBERED = 1000  # for the hint when a pattern matches nothing
 
@@ -83,6 +84,13 @@ def _refuse_too_many(entries: Sequence[Entry], overrides: Settings, mistakes: Mi
                 mistakes.raise_any()
 
 
+def _culprit(key: Key, settings: Sequence[Setting]) -> Setting | None:
+    """The setting of this key, else of a mapping that holds it, else of one of its parts."""
+    by_key = {setting.key: setting for setting in settings}
+    related = key.outer() if key.part else (each for each in by_key if each.part and each.field == key.field)
+    return next((by_key[each] for each in (key, *related) if each in by_key), None)
+
+
 def _problems(entry: Entry, overrides: Settings, selection: _Selection, mistakes: Mistakes) -> Iterator[Problem]:
     blamed: set[str] = set()
 
@@ -91,8 +99,9 @@ def _problems(entry: Entry, overrides: Settings, selection: _Selection, mistakes
         fresh = [(key, message) for key, message in faults if key.field not in blamed]
         blamed.update(key.field for key, _ in fresh)
         for key, message in fresh:
-            culprit = next((setting for setting in settings if setting.key == key), None)
-            place, spelling = (culprit.place, culprit.spelling) if culprit else (entry.place, str(key))
+            culprit = _culprit(key, settings)
+            place = culprit.place if culprit else entry.place
+            spelling = culprit.spelling if culprit and culprit.key == key else str(key)
             context = shortened(name, 80)
             if place.source != entry.place.source or place.line < entry.place.line:
                 context = f"{context} at {entry.place}" if context else str(entry.place)

@@ -1,12 +1,22 @@
 """The fields of a problem, and every way to spell them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
+from convprof.problems.epilogue import ACTIVATIONS, Epilogue
 from convprof.problems.mistakes import closest
+from convprof.problems.view import View, Views
 
 AXIS_FIELDS = ("size", "filter", "stride", "dilation", "pad", "output_pad")
-LATER_FIELDS = ("epilogue", "filter_scale", "view")
-FIELDS = ("name", "n", "c", "k", *AXIS_FIELDS, "groups", "op", "transposed", "dtype", "out_dtype", "layout", "count")
+FLAG_FIELDS = ("transposed", "filter_scale")
+FIELDS = (
+    *("name", "n", "c", "k", *AXIS_FIELDS, "groups", "op", "transposed", "dtype", "out_dtype", "layout"),
+    *("epilogue", "filter_scale", "view", "count"),
+)
+# The keys of each mapping, by its dotted spelling.
+MAPPINGS = {
+    spelling: tuple(part.name for part in fields(cls))
+    for spelling, cls in (("epilogue", Epilogue), ("view", Views), ("view.x", View), ("view.y", View))
+}
 
 _ALIASES = {
     "batch": "n",
@@ -39,16 +49,38 @@ _FOREIGN = {
     "channels_last": "layout",
     "channels_first": "layout",
     "depthwise": "groups",
+} | {part: f"epilogue.{part}" for part in MAPPINGS["epilogue"]}
+_FOREIGN_PARTS = {
+    "act": "activation",
+    "scale": "alpha",
+    "residual": "beta",
+    "dx": "x",
+    "input": "x",
+    "dy": "y",
+    "output": "y",
+    "offset": "channel_offset",
+    "pitch": "row_pitch",
 }
 _DERIVED = ("id", "out_size", "flops", "bytes")
 
 
 @dataclass(frozen=True, slots=True)
 class Key:
-    """A field, or one axis of it."""
+    """A field, or one axis or part of it."""
 
     field: str
     axis: int = 0  # counted from the innermost, so that it holds at any rank: w is 1, h 2, d 3; 0 is the whole field
+    part: str = ""  # the path within a mapping, such as "y.channels"
+
+    def inner(self, name: str) -> "Key":
+        return Key(self.field, part=f"{self.part}.{name}".removeprefix("."))
+
+    def outer(self) -> tuple["Key", ...]:
+        """The keys that this one lies within, nearest first."""
+        if not self.axis and not self.part:
+            return ()
+        nearest = Key(self.field, part=self.part.rpartition(".")[0])
+        return (nearest, *nearest.outer())
 
     @property
     def takes_axes(self) -> bool:
@@ -56,19 +88,24 @@ class Key:
 
     def __str__(self) -> str:
         if not self.axis:
-            return self.field
+            return f"{self.field}.{self.part}" if self.part else self.field
         letter = ("srt" if self.field == "filter" else "whd")[self.axis - 1]
         return letter if self.field in ("size", "filter") else f"{self.field}_{letter}"
 
 
+Fault = tuple[Key, str]  # a rule between fields that is broken, and the field to blame
+
+
 def _spellings() -> dict[str, Key]:
-    keys = {field: Key(field) for field in (*FIELDS, *LATER_FIELDS)}
+    keys = {field: Key(field) for field in FIELDS}
     keys |= {alias: Key(field) for alias, field in _ALIASES.items()}
     for spelling, whole in list(keys.items()):
         if whole.takes_axes:
             for axis, letter in enumerate("whd", 1):
                 key = Key(whole.field, axis)
                 keys[str(key)] = keys[f"{spelling}_{letter}"] = key
+    for spelling, parts in MAPPINGS.items():
+        keys |= {f"{spelling}.{part}": keys[spelling].inner(part) for part in parts}
     return keys
 
 
@@ -76,7 +113,23 @@ _SPELLINGS = _spellings()
 
 
 def find_key(spelling: str) -> Key | None:
-    return _SPELLINGS.get(spelling) or _SPELLINGS.get(spelling.strip().lower().replace("-", "_"))
+    return _SPELLINGS.get(spelling) or _SPELLINGS.get(normal_spelling(spelling))
+
+
+def normal_spelling(spelling: str) -> str:
+    return spelling.strip().lower().replace("-", "_")
+
+
+def unknown_part_advice(mapping: str, unknown: str) -> str:
+    parts = MAPPINGS[mapping]
+    if ":" in unknown:
+        return "put a space after the colon"
+    if mapping == "view" and unknown in MAPPINGS["view.x"]:
+        return f"belongs under x or y, as in view.y.{unknown}"
+    if mapping == "epilogue" and unknown in ACTIVATIONS:
+        return f"did you mean activation: {unknown}?"
+    likely = _FOREIGN_PARTS.get(unknown) or closest(unknown, parts)
+    return f"did you mean {likely}?" if likely in parts else f"unknown; {mapping} has {', '.join(parts)}"
 
 
 def likely_spelling(unknown: str) -> str | None:
@@ -90,6 +143,9 @@ def unknown_field_advice(unknown: str) -> str:
         return "follows from the other fields; leave it out"
     if unknown == "sweep":
         return "belongs directly in a problem of a YAML file; inline, commas sweep: n=1,8"
+    mapping, _, part = normal_spelling(unknown).rpartition(".")
+    if mapping in MAPPINGS:
+        return unknown_part_advice(mapping, part)
     if likely := likely_spelling(unknown):
         return f"did you mean {likely}?"
     if ":" in unknown:

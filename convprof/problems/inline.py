@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from functools import partial
 
 from convprof.problems.entry import Entry, Layer, Settings, SettingsReader
-from convprof.problems.fields import FIELDS, LATER_FIELDS, Key
+from convprof.problems.features import read_feature
+from convprof.problems.fields import FIELDS, MAPPINGS, Key
+from convprof.problems.inline_mapping import is_open, read_inline_tree
 from convprof.problems.limits import MAX_NESTING
 from convprof.problems.mistakes import Mistake, Mistakes, Place, shortened
 from convprof.problems.problem import Problem
-from convprof.problems.values import Scalar, Typed, UnevenPad, Value, read_sweep, read_values, value_text
+from convprof.problems.values import Scalar, Typed, UnevenPad, Value, mapping_text, read_sweep, read_values, value_text
 
-_KEY = re.compile(r"(?<![^\s,])([\w-]+)\s*=")
+_KEY = re.compile(r"(?<![^\s,])([\w-]+(?:\.[\w-]+)*)\s*=(?!=)")
 _PUNCTUATION = re.compile(r"([][(),])")
 _WRITTEN_ORDER = tuple(dict.fromkeys(("n", "c", "size", *FIELDS)))
 
@@ -52,7 +54,9 @@ def short_fields(problem: Problem) -> dict[str, str]:
     for field in _WRITTEN_ORDER:
         if field in stated:
             value = stated[field]
-            texts[field] = value_text(_shortest(field, value) if isinstance(value, list) else value)
+            if isinstance(value, list):
+                value = _shortest(field, value)
+            texts[field] = mapping_text(value) if isinstance(value, dict) else value_text(value)
     return texts
 
 
@@ -61,13 +65,27 @@ def _shortest(field: str, axes: list[Scalar]) -> Value:
 
 
 def _read_fields(text: str, reader: SettingsReader, place: Place, layer: Layer) -> None:
-    _, *parts = _KEY.split(text)
-    for spelling, value in zip(parts[::2], parts[1::2], strict=True):
+    for spelling, value in _pairs(text):
         reader.add(spelling, partial(_read_value, value.strip().removesuffix(",")), place, (layer, 0))
 
 
+def _pairs(text: str) -> list[tuple[str, str]]:
+    _, *parts = _KEY.split(text)
+    pairs: list[tuple[str, str]] = []
+    for index in range(0, len(parts), 2):
+        spelling, value = parts[index : index + 2]
+        # In {alpha=2, bias=true}, bias is no field. A brace that never closes must not swallow the real ones.
+        if pairs and pairs[-1][0] != "name" and is_open(pairs[-1][1]) and "}" in "".join(parts[index:]):
+            outer, start = pairs.pop()
+            spelling, value = outer, f"{start}{spelling}={value}"
+        pairs.append((spelling, value))
+    return pairs
+
+
 def _read_value(text: str, key: Key) -> tuple[Value, ...]:
-    if key.field == "name" or key.field in LATER_FIELDS:
+    if key.field in MAPPINGS:
+        return read_feature(key, read_inline_tree(text))
+    if key.field == "name":
         return read_values(key, text)
     return read_sweep(key, _comma_separated(text))
 

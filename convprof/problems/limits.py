@@ -7,3 +7,5 @@ MAX_PROBLEMS = 1_000_000
 MAX_INTEGER = 2**31 - 1
 MAX_FILTER = 65_536  # per axis
 MAX_NAME_LENGTH = 1000
+MAX_EXPR_LENGTH = 1000
+MAX_MAPPING_SWEEP = 10_000  # the epilogues or views that one mapping with lists in it stands for

@@ -15,6 +15,13 @@ class Mistake(Exception):
     """What is wrong with a value, and the fix. Whoever catches it knows the place."""
 
 
+class InnerMistakes(Exception):
+    """What is wrong inside a mapping. Each message names its own field, and comes with its line, or 0."""
+
+    def __init__(self, found: Iterable[tuple[int, str]]) -> None:
+        self.found = tuple(found)
+
+
 @dataclass(frozen=True, slots=True)
 class Place:
     source: str

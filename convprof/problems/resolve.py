@@ -5,7 +5,8 @@ from typing import Any
 
 from convprof.problems.elements import ELEMENTS
 from convprof.problems.entry import Setting
-from convprof.problems.fields import AXIS_FIELDS, Key
+from convprof.problems.feature_rules import feature_faults, with_features
+from convprof.problems.fields import AXIS_FIELDS, MAPPINGS, Fault, Key
 from convprof.problems.limits import MAX_INTEGER
 from convprof.problems.problem import CHANNELS_FIRST, CHANNELS_LAST, Axes, Problem
 from convprof.problems.values import Scalar, UnevenPad, Value, axes_or_sweep, value_text
@@ -18,8 +19,6 @@ _REQUIRED = {
     "size": "the input's size, such as 56 or 56x40",
     "filter": "the filter's size, such as 3 or 1x7",
 }
-
-Fault = tuple[Key, str]
 
 
 class Invalid(Exception):
@@ -41,9 +40,12 @@ def resolve(settings: Sequence[Setting], values: Sequence[Value], name: str) -> 
     """`settings` lack no required field, and `values` has one of the values of each."""
     whole: dict[str, Any] = dict(_AXIS_DEFAULTS)
     single_axes: list[tuple[Key, Value]] = []
+    mappings: list[tuple[Setting, Value]] = []
     for setting, value in zip(settings, values, strict=True):
         if setting.key.axis:
             single_axes.append((setting.key, value))
+        elif setting.key.field in MAPPINGS:
+            mappings.append((setting, value))
         else:
             whole[setting.key.field] = value
     rank = _rank(whole, single_axes)
@@ -77,8 +79,12 @@ def resolve(settings: Sequence[Setting], values: Sequence[Value], name: str) -> 
         layout=(CHANNELS_FIRST if channels_first else CHANNELS_LAST)[rank - 1],
         name=name,
         count=whole.get("count", 1),
+        filter_scale=whole.get("filter_scale", False),
     )
-    if faults := (*_channel_faults(problem), *_type_faults(problem), *_geometry_faults(problem)):
+    if mappings:
+        problem = with_features(problem, mappings)
+    rules = (_channel_faults, _type_faults, _geometry_faults, feature_faults)
+    if faults := [fault for rule in rules for fault in rule(problem)]:
         raise Invalid(*faults)
     return problem
 

@@ -4,13 +4,16 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from convprof.problems.elements import ELEMENTS, INPUT_DTYPES
-from convprof.problems.fields import LATER_FIELDS, Key
+from convprof.problems.epilogue import Epilogue
+from convprof.problems.expression import number_text
+from convprof.problems.fields import FLAG_FIELDS, Key
 from convprof.problems.limits import MAX_FILTER, MAX_INTEGER, MAX_NAME_LENGTH
 from convprof.problems.mistakes import Mistake, closest, shortened
 from convprof.problems.problem import CHANNELS_FIRST, CHANNELS_LAST, OPS
+from convprof.problems.view import View, Views
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +27,7 @@ class UnevenPad:
 
 Typed: TypeAlias = "str | tuple[Typed, ...]"  # text as the user typed it, or a list of such
 Scalar: TypeAlias = int | str | UnevenPad
-Value: TypeAlias = Scalar | tuple[Scalar, ...]  # a tuple is per axis
+Value: TypeAlias = Scalar | tuple[Scalar, ...] | float | Epilogue | Views | View | None  # a tuple is per axis
 
 _PAD_WORDS = ("same", "valid", "causal")
 _WORDS = {
@@ -55,17 +58,13 @@ _ALIASES = {
     "layout": {"channels_last_3d": "ndhwc", "nlc": "nwc", "ncl": "ncw"},
 }
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_NOTHING = ("", "~", "null", "none", "false")
+_LEAST_IN_VIEW = {"channels": 1, "channel_offset": 0, "row_pitch": 1}
 _INTEGER = re.compile(r"[+-]?[0-9]+(_[0-9]{3})*")
 _AXIS_SEPARATOR = re.compile("[xX×]")
 
 
 def read_values(key: Key, typed: Typed) -> tuple[Value, ...]:
     """The values that a field takes in turn: one, unless it is swept."""
-    if key.field in LATER_FIELDS:
-        if isinstance(typed, str) and typed.lower() in _NOTHING:
-            return (False,)
-        raise Mistake("not supported yet; leave it out")
     if isinstance(typed, str):
         return _read_text(key, typed)
     if not typed:
@@ -99,9 +98,17 @@ def read_integer(text: str, least: int, most: int = MAX_INTEGER) -> int:
     return number
 
 
+def read_truth(word: str) -> bool:
+    if word not in _TRUTHS:
+        raise Mistake(f"expected true or false, got {shortened(word)!r}")
+    return _TRUTHS[word]
+
+
 def integer_bounds(key: Key) -> tuple[int, int] | None:
     """The least and the most that a field may be, or None if it is no quantity."""
-    if key.field in _WORDS or key.field in ("name", "count", "transposed", *LATER_FIELDS):
+    if (least := _LEAST_IN_VIEW.get(key.part.rpartition(".")[2])) is not None:
+        return least, MAX_INTEGER
+    if key.field in _WORDS or key.field in ("name", "count", "epilogue", "view", *FLAG_FIELDS):
         return None
     return 0 if key.field in ("pad", "output_pad") else 1, MAX_FILTER if key.field == "filter" else MAX_INTEGER
 
@@ -110,7 +117,22 @@ def value_text(value: Value) -> str:
     """The short form of a value, which reads back as it is."""
     if isinstance(value, tuple):
         return "x".join(map(str, value)) if len(value) > 1 else f"[{value[0]}]"
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, Epilogue | Views | View):
+        return mapping_text(value.stated())
+    if isinstance(value, float):
+        return number_text(value)
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def mapping_text(stated: Mapping[str, Any], space: str = "") -> str:
+    """Safe between a shell's double quotes. With a space after each mark, it is YAML."""
+
+    def text(name: str, value: Any) -> str:
+        if isinstance(value, dict):
+            return mapping_text(value, space)
+        return f"'{value}'" if name == "expr" else value_text(value)
+
+    return "{" + f",{space}".join(f"{name}:{space}{text(name, value)}" for name, value in stated.items()) + "}"
 
 
 @lru_cache(maxsize=4096)
@@ -159,15 +181,13 @@ def _typed_text(typed: Typed) -> str:
 
 def _read_scalar(key: Key, word: str) -> Scalar:
     if key.field in _WORDS:
-        return _read_word(word.removeprefix("torch."), _WORDS[key.field], _ALIASES[key.field])
-    if key.field == "transposed":
-        if word not in _TRUTHS:
-            raise Mistake(f"expected true or false, got {shortened(word)!r}")
-        return _TRUTHS[word]
+        return read_word(word.removeprefix("torch."), _WORDS[key.field], _ALIASES[key.field])
+    if key.field in FLAG_FIELDS:
+        return False if key.field == "filter_scale" and word in ("none", "null", "~") else read_truth(word)
     if key.field == "pad":
         return _read_pad(word)
     if key.field == "groups" and word.isalpha():
-        return _read_word(word, ("depthwise",), {}, "a whole number or ")
+        return read_word(word, ("depthwise",), {}, "a whole number or ")
     return read_integer(word, *integer_bounds(key) or (1, MAX_INTEGER))
 
 
@@ -176,7 +196,7 @@ def _read_pad(typed: Typed) -> Scalar:
     if isinstance(typed, str):
         word = typed.strip().lower()
         if word.isalpha():
-            return _read_word(word, _PAD_WORDS, {}, "a whole number, before:after or ")
+            return read_word(word, _PAD_WORDS, {}, "a whole number, before:after or ")
         if ":" not in word:
             return read_integer(word, 0)
         typed = tuple(word.split(":"))
@@ -189,7 +209,7 @@ def _read_pad(typed: Typed) -> Scalar:
     )
 
 
-def _read_word(word: str, known: tuple[str, ...], aliases: Mapping[str, str], others: str = "") -> str:
+def read_word(word: str, known: tuple[str, ...], aliases: Mapping[str, str], others: str = "") -> str:
     meant = aliases.get(word, word)
     if meant in known:
         return meant

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from convprof.problems.entry import Entry, Layer, Settings, SettingsReader, varying_together
-from convprof.problems.fields import LATER_FIELDS, Key, find_key
+from convprof.problems.features import read_feature
+from convprof.problems.fields import MAPPINGS, Key, find_key
 from convprof.problems.mistakes import Mistake, Mistakes, Place, closest, shortened
 from convprof.problems.values import Typed, Value, integer_bounds, read_integer, read_sweep, read_values
 from convprof.problems.yaml_tree import Node, read_tree
@@ -94,8 +95,8 @@ class _File:
 
 
 def _values(node: Node, lists_sweep: bool, key: Key) -> Sequence[Value]:
-    if key.field in LATER_FIELDS:
-        return read_values(key, node.value if isinstance(node.value, str) else ())
+    if key.field in MAPPINGS and not (isinstance(node.value, dict) and integer_bounds(key)):
+        return read_feature(key, node)
     if isinstance(node.value, dict):
         return _range(key, node.value)
     typed = _typed(node)

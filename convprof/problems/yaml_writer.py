@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from convprof.problems.inline import short_fields
 from convprof.problems.problem import Problem
+from convprof.problems.values import mapping_text
 from convprof.text import printable
 
 _PLAIN_NAME = re.compile(r"[A-Za-z_][\w./=-]*", re.ASCII)
@@ -41,6 +42,9 @@ def _fields(problem: Problem) -> dict[str, str]:
     for field in ("pad", "output_pad"):
         if ":" in (text := fields.get(field, "")) or text.startswith("0x"):
             fields[field] = f'"{text}"'
+    for field, part in (("epilogue", problem.epilogue), ("view", problem.view)):
+        if part:
+            fields[field] = mapping_text(part.stated(), space=" ")
     return fields
 
 

@@ -20,11 +20,13 @@ _DEFAULTS = {
     "out_dtype": "",
 }
 _LAST = ("out_size", "count")
+_FEATURES = ("filter_scale", "view", "epilogue")
 
 
 def write_problem_table(problems: Sequence[Problem], stream: TextIO) -> None:
     used = {field for problem in problems for field in problem.stated()}
-    columns = (*_FIRST, *(field for field in _DEFAULTS if field in used), *_LAST)
+    # Features come last, as one long expression would push every other column off the screen.
+    columns = (*_FIRST, *filter(used.__contains__, _DEFAULTS), *_LAST, *filter(used.__contains__, _FEATURES))
     write_table(columns, map(_row, problems), stream, right=("groups",))
     uses = sum(problem.count for problem in problems)
     flops = sum(problem.count * problem.flops for problem in problems)
