@@ -2,7 +2,7 @@
 
 import math
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from enum import Enum
 from functools import cache
@@ -53,12 +53,13 @@ def field_values(instance: Any, keep_defaults: bool = False) -> dict[str, Any]:
     return {name: value for name, value, default in values if keep_defaults or value != default}
 
 
-def dataclass_decoder(cls: type[T], given: int = 0) -> Callable[..., T]:
+def dataclass_decoder(cls: type[T], given: int = 0, skipped: Collection[str] = ()) -> Callable[..., T]:
     """A function from a JSON object to `cls` that ignores unknown keys. Its caller passes the first `given` fields."""
     hints, defaults = get_type_hints(cls), _defaults(cast(type, cls))
     names = list(defaults)[given:]
     # Positional arguments build a dataclass twice as fast as keywords.
     plan = {name: (index, _plain_types(hints[name]), _decoder(hints[name])) for index, name in enumerate(names)}
+    plan = {name: step for name, step in plan.items() if name not in skipped}
     blank = [defaults[name] for name in names]
     required = {name for name in names if defaults[name] is MISSING}
 

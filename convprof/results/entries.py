@@ -15,7 +15,7 @@ class Failure(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """A tuple, as a long run's entries cross between processes several times faster than dataclasses would."""
+    """A tuple, which is built and passed between processes several times faster than a dataclass."""
 
     label: str
     name: str

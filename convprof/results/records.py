@@ -1,5 +1,7 @@
 """The header and the cases of a run as JSON objects."""
 
+from collections.abc import Callable, Collection
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -14,7 +16,6 @@ FORMAT = "convprof-run"
 VERSION = 1
 
 decode_header = dataclass_decoder(Header)
-_decode_case = dataclass_decoder(Case, given=1)
 
 
 def encode_header(header: Header) -> dict[str, Any]:
@@ -32,7 +33,8 @@ def encode_case(case: Case) -> dict[str, Any]:
 class CaseDecoder:
     """Cases of one problem share one `Problem`, which is then built and checked once."""
 
-    def __init__(self) -> None:
+    def __init__(self, skipped: Collection[str] = ()) -> None:
+        self._decode_case = _case_decoder(frozenset(skipped))
         self._problems: dict[tuple[str, str, int], Problem] = {}
 
     def __call__(self, record: Any) -> Case:
@@ -51,10 +53,15 @@ class CaseDecoder:
         key = problem_id, name, count
         if (problem := self._problems.get(key)) is None:
             problem = self._problems[key] = _decode_problem(stated, *key)
-        case = _decode_case(record, problem)
+        case = self._decode_case(record, problem)
         if case.samples_us and min(case.samples_us) < 0:
             raise expected("times of 0 or more", min(case.samples_us), "samples_us")
         return case
+
+
+@cache
+def _case_decoder(skipped: frozenset[str]) -> Callable[..., Case]:
+    return dataclass_decoder(Case, given=1, skipped=skipped)
 
 
 def _decode_problem(stated: dict[str, Any], problem_id: str, name: str, count: int) -> Problem:

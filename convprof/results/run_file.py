@@ -5,7 +5,7 @@ import fcntl
 import gc
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from io import BufferedReader, FileIO, TextIOWrapper
@@ -21,6 +21,7 @@ from convprof.results.records import FORMAT, VERSION, CaseDecoder, decode_header
 from convprof.text import notice
 
 _LONGEST_HEADER = 2**24  # characters; a foreign file may have no line ends at all
+_BATCH = 2**15  # characters
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
@@ -34,11 +35,12 @@ class Run:
     cases: tuple[Case, ...]  # every record, in file order
 
 
-def read_run(path: Path | str) -> Run:
+def read_run(path: Path | str, skipped: Collection[str] = ()) -> Run:
+    """The fields of a case that are named in `skipped` keep their defaults, which saves time on a long run."""
     path = Path(path)
     with _open(path) as file, collector_paused():
         header, lines, first_number = _read_header(path, file)
-        return Run(path, header, tuple(_read_cases(path, lines, first_number)))
+        return Run(path, header, tuple(_read_cases(path, lines, first_number, CaseDecoder(skipped))))
 
 
 @contextmanager
@@ -106,14 +108,13 @@ def _why_no_header(start: bytes, line: str, record: Any) -> str:
     return f'is not a convprof run: its first line lacks "format": "{FORMAT}"; convprof run -o FILE writes one'
 
 
-def _read_cases(path: Path, lines: TextIOWrapper, first_number: int) -> Iterator[Case]:
-    decode = CaseDecoder()
-    for number, line in enumerate(lines, first_number):
-        if line.isspace():
-            continue
-        record = _parse(line)
+def _read_cases(path: Path, lines: TextIOWrapper, first_number: int, decode: CaseDecoder) -> Iterator[Case]:
+    parsed = _parse_lines(lines)
+    for number, (line, record) in enumerate(parsed, first_number):
         if record is None:
-            if any(not later.isspace() for later in lines):
+            if line.isspace():
+                continue
+            if any(not later.isspace() for later, _ in parsed):
                 raise InputError(f"{path}:{number}: damaged record: not JSON; delete that line to read the rest")
             notice(f"{path}:{number}: skipped a torn last line")
             return
@@ -123,6 +124,14 @@ def _read_cases(path: Path, lines: TextIOWrapper, first_number: int) -> Iterator
             if type(record) is dict and record.get("format") == FORMAT:
                 raise InputError(f"{path}:{number}: a second run starts here; keep each in a file of its own") from None
             raise InputError(f"{path}:{number}: damaged record: {error}; delete that line to read the rest") from None
+
+
+def _parse_lines(lines: TextIOWrapper) -> Iterator[tuple[str, Any]]:
+    """Many lines to a call where all are sound: records then share their keys, which saves time and memory."""
+    while batch := lines.readlines(_BATCH):
+        records = _parse(f"[{','.join(batch)}]")
+        sound = records is not None and len(records) == len(batch)
+        yield from zip(batch, records if sound else map(_parse, batch), strict=True)
 
 
 def _parse(line: str) -> Any:
