@@ -28,11 +28,13 @@ def write_summary(run: Run, stream: TextIO) -> None:
         stream.write(f"{printable(run.header.machine.device)}: no cases\n")
     with collector_paused():
         for index, (device, cases) in enumerate(by_device.items()):
-            stream.write("\n" * bool(index) + bold(printable(f"{device}: {_mode(run.header, cases)}"), stream) + "\n")
+            stream.write(
+                "\n" * bool(index) + bold(printable(f"{device}: {mode_text(run.header, cases)}"), stream) + "\n"
+            )
             _write_device(cases, stream)
 
 
-def _mode(header: Header, cases: Sequence[Case]) -> str:
+def mode_text(header: Header, cases: Sequence[Case]) -> str:
     """How the cases were really timed, which is not always what was asked for."""
     timed = [case for case in cases if case.samples_us]
     if not timed:
@@ -89,7 +91,7 @@ def _write_best(problems: Sequence[Standing], labels: Mapping[str, str], stream:
         Column("limit", [*map(_limit, problems), ""], to_right=False),
         *_side(own, flops, weights, is_peer=False),
         *_side(peer, flops, weights, is_peer=True),
-        Column("speed-up", [*map(_times, speedups), _times(overall)]),
+        Column("speed-up", [*map(ratio_text, speedups), ratio_text(overall)]),
     ]
     stream.write("\n")
     write_grid(Column("problem", [*(labels[problem.id] for problem in problems), "total"]), columns, stream)
@@ -100,7 +102,9 @@ def _write_best(problems: Sequence[Standing], labels: Mapping[str, str], stream:
     stream.write(f"Totals are weighted by count; this one covers {_part(sum(map(bool, weights)), problems)}.\n")
     mean, compared = mean_speedup(speedups)
     if mean:
-        stream.write(f"Speed-up over the best peer: {_times(mean)}, geometric mean of {_part(compared, problems)}.\n")
+        stream.write(
+            f"Speed-up over the best peer: {ratio_text(mean)}, geometric mean of {_part(compared, problems)}.\n"
+        )
 
 
 def _side(
@@ -127,7 +131,7 @@ def _side(
     if is_peer:
         defaults = [result.default if result and result.best.ok else None for result in results]
         total_us = _weighted([default.time_us if default else None for default in defaults], weights)
-        cells = [_time_or_status(default) if default else "" for default in defaults]
+        cells = [time_or_status(default) if default else "" for default in defaults]
         columns.append(Column("default", [*cells, _number(total_us)], group=group))
     return columns
 
@@ -139,7 +143,7 @@ def _write_kernel_totals(problems: Sequence[Standing], kernels: Sequence[str], s
         solved.append(f"{sum(result.best.ok for _, result in ran):,} of {len(problems):,}")
         totals.append(_number(sum(problem.problem.count * (result.best.time_us or 0) for problem, result in ran)))
         mean, compared = mean_speedup(problem.over_peer(result) for problem, result in ran if not result.best.case.peer)
-        means.append(f"{_times(mean)} over {compared:,}" if mean else "")
+        means.append(f"{ratio_text(mean)} over {compared:,}" if mean else "")
         tally = Counter(config.case.status for _, result in ran for config in result.configs)
         statuses.append(", ".join(f"{tally[status]:,} {status}" for status in Status if tally[status]))
     columns = [
@@ -167,10 +171,10 @@ def _limit(problem: Standing) -> str:
 
 
 def _outcome(result: KernelResult | None) -> str:
-    return _time_or_status(result.best) if result else ""
+    return time_or_status(result.best) if result else ""
 
 
-def _time_or_status(measurement: Measurement) -> str:
+def time_or_status(measurement: Measurement) -> str:
     if measurement.time_us is not None:
         return figure(measurement.time_us)
     return "-" if measurement.case.status is Status.UNSUPPORTED else measurement.case.status.value
@@ -180,7 +184,7 @@ def _number(value: float | None) -> str:
     return figure(value) if value else ""
 
 
-def _times(ratio: float | None) -> str:
+def ratio_text(ratio: float | None) -> str:
     return "" if ratio is None else f"{ratio:,.2f}×" if ratio >= 0.1 else f"{ratio:.2g}×"
 
 

@@ -1,0 +1,1 @@
+"""The plots of a report, one family to a file."""

@@ -1,0 +1,87 @@
+"""Every plot that some runs support, as files."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import count
+from textwrap import fill
+
+from convprof.report.caveats import mixed_timing
+from convprof.report.plots.canvas import Plot
+from convprof.report.plots.history import history
+from convprof.report.plots.layers import layers
+from convprof.report.plots.palette import Palette
+from convprof.report.plots.rendering import as_png, as_svg, plot_style
+from convprof.report.plots.roofline import roofline
+from convprof.report.plots.speedup import speedup
+from convprof.report.plots.spread import spread
+from convprof.report.plots.sweeps import sweeps
+from convprof.report.plots.throughput import throughput
+from convprof.report.plots.variants import variants
+from convprof.report.plots.versus import versus
+from convprof.report.setups import Setup
+from convprof.text import printable
+
+# In the order of the page, each with what to say when it draws nothing.
+_FAMILIES = {
+    speedup: "speed-up (needs an own kernel and a peer on one problem)",
+    throughput: "",
+    roofline: "roofline (needs the device's peak rate and bandwidth)",
+    layers: "time per layer (needs two problems)",
+    variants: "dtype and layout (needs one problem in two of either)",
+    sweeps: "curves (needs a swept field)",
+    spread: "spread over configs (needs two configs of a kernel)",
+    history: "history (needs the same case in two runs)",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    name: str  # of its files, less the suffix
+    title: str
+    caption: str
+    svg: bytes
+    png: bytes | None
+
+
+@dataclass(frozen=True, slots=True)
+class Gallery:
+    across: Sequence[Picture]  # setup against setup
+    by_setup: Sequence[Sequence[Picture]]
+    not_drawn: Sequence[Sequence[str]]  # by setup
+
+    def files(self) -> Mapping[str, bytes]:
+        return {
+            f"{picture.name}.{suffix}": data
+            for pictures in (self.across, *self.by_setup)
+            for picture in pictures
+            for suffix, data in (("svg", picture.svg), ("png", picture.png))
+            if data
+        }
+
+
+def draw_gallery(setups: Sequence[Setup], palette: Palette, png: bool) -> Gallery:
+    taken: set[str] = set()
+
+    def picture(plot: Plot, prefix: str = "", subtitle: str = "") -> Picture:
+        stem = re.sub(r"[^a-z0-9]+", "-", f"{prefix[:60]} {plot.name}".lower()).strip("-")
+        name = next(name for n in count(1) if (name := stem if n == 1 else f"{stem}-{n}") not in taken)
+        taken.add(name)
+        # A file travels without its page, so it says itself where its times come from.
+        plot.figure.suptitle("\n".join(fill(printable(line), 120) for line in (plot.title, subtitle) if line))
+        return Picture(name, plot.title, plot.caption, as_svg(plot.figure), as_png(plot.figure) if png else None)
+
+    by_setup, not_drawn = [], []
+    with plot_style():
+        across = [picture(plot) for plot in versus(setups, palette)]
+        for setup in setups:
+            prefix = setup.device if len({each.device for each in setups}) > 1 else ""
+            prefix += f" {setup.mode}" if sum(each.device == setup.device for each in setups) > 1 else ""
+            subtitle = setup.title + ("; some problems mix timers or cache states" if mixed_timing(setup) else "")
+            drawn = {
+                family: [picture(plot, prefix, subtitle) for plot in family(setup, palette)]
+                for family in (() if setup.best.empty else _FAMILIES)
+            }
+            by_setup.append([each for pictures in drawn.values() for each in pictures])
+            not_drawn.append([_FAMILIES[family] for family, pictures in drawn.items() if not pictures])
+    return Gallery(across, by_setup, not_drawn)
