@@ -28,10 +28,11 @@ class Setup:
     def header(self) -> Header:
         return self.runs[-1].header
 
-    @property
+    @cached_property
     def mode(self) -> str:
-        """As it was asked for."""
-        return _asked_mode(self.header)
+        """With the cache as it really was: a CPU's is warm whatever was asked for."""
+        caches = sorted({case.cache for case in self.cases if case.cache})
+        return _mode(self.header, " and ".join(caches))
 
     @property
     def title(self) -> str:
@@ -97,15 +98,15 @@ def setups_of(runs: Sequence[Run]) -> list[Setup]:
     for run in runs:
         for device in dict.fromkeys(case.device for case in run.cases) or [run.header.machine.device]:
             part = replace(run, cases=tuple(case for case in run.cases if case.device == device))
-            groups.setdefault((device, _asked_mode(run.header)), []).append(part)
+            groups.setdefault((device, _mode(run.header)), []).append(part)
     return [Setup(device, tuple(sorted(group, key=_created))) for (device, _), group in groups.items()]
 
 
-def _asked_mode(header: Header) -> str:
+def _mode(header: Header, cache: str = "") -> str:
     settings = header.settings
     if settings.check_only:
         return "checked, not timed"
-    return f"{'sustained' if settings.sustained else 'bursts'}, {settings.cache} cache"
+    return f"{'sustained' if settings.sustained else 'bursts'}, {cache or settings.cache} cache"
 
 
 def _created(run: Run) -> datetime:
