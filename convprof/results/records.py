@@ -6,16 +6,21 @@ from itertools import chain
 from typing import Any
 
 from convprof.problems.elements import ELEMENTS
+from convprof.problems.epilogue import ACTIVATIONS, Epilogue
+from convprof.problems.expression import parse
 from convprof.problems.limits import MAX_FILTER
+from convprof.problems.mistakes import Mistake
 from convprof.problems.problem import OPS, Problem
+from convprof.problems.view import Views
 from convprof.results.case import Case
-from convprof.results.codec import LARGEST, Malformed, dataclass_decoder, encode, expected, field_values
+from convprof.results.codec import LARGEST, Decoder, Malformed, dataclass_decoder, encode, expected, field_values
 from convprof.results.header import Header
 
 FORMAT = "convprof-run"
 VERSION = 1
 
 decode_header = dataclass_decoder(Header)
+_FEATURE_DECODERS: dict[str, Decoder] = {"epilogue": dataclass_decoder(Epilogue), "view": dataclass_decoder(Views)}
 
 
 def encode_header(header: Header) -> dict[str, Any]:
@@ -66,7 +71,7 @@ def _case_decoder(skipped: frozenset[str]) -> Callable[..., Case]:
 
 def _decode_problem(stated: dict[str, Any], problem_id: str, name: str, count: int) -> Problem:
     try:
-        problem = Problem.from_stated(stated, name, count)
+        problem = Problem.from_stated(_with_known_features(stated), name, count)
         sound = _is_sound(problem)
     except (LookupError, TypeError):
         sound = False
@@ -75,6 +80,26 @@ def _decode_problem(stated: dict[str, Any], problem_id: str, name: str, count: i
     # The stored id stands: a later release may have hashed fields that this one does not know.
     vars(problem)["id"] = problem_id
     return problem
+
+
+def _with_known_features(stated: dict[str, Any]) -> dict[str, Any]:
+    """With the epilogue and the view checked, and without the keys that a later release added to them."""
+    known = {key: value for key, value in stated.items() if key not in _FEATURE_DECODERS}
+    for key, decode in _FEATURE_DECODERS.items():
+        try:
+            if stated.get(key) is not None and (parts := decode(stated[key]).stated()):
+                known[key] = parts
+        except Malformed as error:
+            raise error.under(f"problem.{key}") from None
+    epilogue = known.get("epilogue", {})
+    if epilogue.get("activation") not in (None, *ACTIVATIONS):
+        raise expected(f"one of {', '.join(ACTIVATIONS)}", epilogue["activation"], "problem.epilogue.activation")
+    if "expr" in epilogue:
+        try:
+            epilogue["expr"] = str(parse(epilogue["expr"]))
+        except Mistake as mistake:
+            raise Malformed(str(mistake), "problem.epilogue.expr") from None
+    return known
 
 
 def _is_sound(p: Problem) -> bool:
@@ -93,4 +118,5 @@ def _is_sound(p: Problem) -> bool:
         and p.out_dtype in ELEMENTS
         and type(p.layout) is str
         and type(p.transposed) is bool
+        and type(p.filter_scale) is bool
     )

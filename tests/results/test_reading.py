@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from convprof.problems.sources import load_problems
 from convprof.results.run_file import read_run
 from tests.results.sample_runs import HEADER, case, write_run
 
@@ -98,7 +99,7 @@ def test_a_run_survives_editors_and_shells(tmp_path, encoding, line_end):
 def test_unknown_keys_are_ignored_and_the_stored_id_stands(cli):
     path = write_run([replace(case(), id="0123"), replace(case(), id="4567")])
     edit(path, 1, later={"a": 1})
-    edit(path, 2, later=1, problem={**case().problem.stated(), "epilogue": {"bias": True}})
+    edit(path, 2, later=1, problem={**case().problem.stated(), "later": 1, "epilogue": {"later": True}})
     assert [row["id"] for row in cli("show", path, "--format", "json").rows] == ["0123", "4567"]
     assert "body 4567" in cli("show", path).stdout
 
@@ -117,3 +118,28 @@ def test_a_record_serves_outside_readers(tmp_path):
         "samples_us": [9.0, 10.0, 30.0],
         "time_us": 10.0,
     }
+
+
+def test_features_survive_a_run(cli):
+    stored = write_run(case(of=problem) for problem in load_problems(["fused"]))
+    shown, stated = cli("show", stored, "--format", "json").rows, cli("problems", "fused", "--format", "json").rows
+    assert [{key: row[key] for key in stated[0]} for row in shown] == stated
+
+
+@pytest.mark.parametrize(
+    ("damage", "field"),
+    [
+        ({"epilogue": "relu"}, "problem.epilogue"),
+        ({"epilogue": {"alpha": "x"}}, "problem.epilogue.alpha"),
+        ({"epilogue": {"activation": "x"}}, "problem.epilogue.activation"),
+        ({"epilogue": {"expr": "acc +"}}, "problem.epilogue.expr"),
+        ({"view": [1]}, "problem.view"),
+        ({"view": {"y": {"channels": []}}}, "problem.view.y.channels"),
+        ({"filter_scale": [1]}, "problem"),
+    ],
+)
+def test_a_damaged_feature_is_named(cli, damage, field):
+    path = write_run([case(), case()])
+    edit(path, 2, problem=case().problem.stated() | damage)
+    result = cli("show", path)
+    assert (result.exit_code, f"{field}: " in result.stderr) == (2, True)
