@@ -92,7 +92,7 @@ def test_output_types(rows):
         (f"{BASE} count=1,2", "count: cannot be swept"),
         (f"{BASE} stride=[1,2", "a bracket is not closed"),
         (f"{BASE} stride={'[' * 5000}", "nested over 32 deep"),
-        (f"{BASE} filter_scale=true", "filter_scale: not supported yet"),
+        (f"{BASE} filter_scale=0.5", "filter_scale: expected true or false"),
         ("c=8 size=16 filter=3", "k: missing"),
         ("c=8 k=8 size=16 filter=65537", "filter: must be at most 65,536"),
         ("c=8 k=8 h=16 filter=3", "w: missing"),

@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 
 from convprof.errors import InputError
 from convprof.problems.elements import INPUT_DTYPES
+from convprof.problems.epilogue import ACTIVATIONS
+from convprof.problems.expression import FUNCTIONS, OPERATORS, VARIABLES, Node, parse
 from convprof.problems.inline import to_inline
+from convprof.problems.mistakes import Mistake
 from convprof.problems.problem import CHANNELS_FIRST, CHANNELS_LAST, OPS, Problem
 from convprof.problems.sources import load_problems
 from convprof.problems.yaml_writer import yaml_lines
@@ -50,6 +53,40 @@ def problems(draw):
     return problem
 
 
+numbers = st.floats(allow_nan=False, allow_infinity=False, width=32).map(lambda number: number + 0.0)
+
+
+def _operations(operands):
+    def of(op):
+        return st.tuples(*[operands] * FUNCTIONS.get(op, 2)).map(lambda args: Node(op, args))
+
+    # The parser folds a sign into a number or another sign.
+    negated = operands.map(lambda node: node if node.op in ("number", "neg") else Node("neg", (node,)))
+    return st.sampled_from(OPERATORS).flatmap(of) | st.sampled_from(list(FUNCTIONS)).flatmap(of) | negated
+
+
+leaves = st.sampled_from(VARIABLES).map(Node) | numbers.map(lambda number: Node("number", value=number))
+trees = st.builds(
+    lambda op, tree: Node(op, (Node("acc"), tree)),
+    st.sampled_from(OPERATORS),
+    st.recursive(leaves, _operations, max_leaves=10),
+)
+
+
+@st.composite
+def fused_problems(draw):
+    problem = replace(draw(problems()), op="fprop")
+    stated = problem.stated() | {"filter_scale": not problem.transposed and draw(st.booleans()), "view": {}}
+    keys = {"alpha": numbers, "beta": numbers, "activation": st.sampled_from(ACTIVATIONS)}
+    stated["epilogue"] = draw(
+        st.fixed_dictionaries({"bias": st.just(True)}, optional=keys) | trees.map(lambda tree: {"expr": str(tree)})
+    )
+    for tensor in draw(st.sampled_from(["x", "y", "xy"])):
+        view = {"channel_offset": st.integers(0, 9), "row_pitch": st.just(9999), "device_offset": st.booleans()}
+        stated["view"][tensor] = draw(st.fixed_dictionaries({"channels": st.integers(18, 30)}, optional=view))
+    return Problem.from_stated(stated, problem.name, problem.count)
+
+
 @st.composite
 def mangled(draw, text):
     pieces = st.sampled_from([*"[]{}(),:=-x&*!|>#'\"\n\t 0\0é", "<<", "sweep", "9" * 30, ": ", ""])
@@ -59,13 +96,33 @@ def mangled(draw, text):
     return text
 
 
-@given(problems())
+@given(trees)
+def test_an_expression_reads_back_as_the_same_tree(tree):
+    assert parse(str(tree)) == tree
+
+
+@settings(max_examples=300)
+@given(mangled("epilogue={expr:'clamp(-acc / 6.4e1 + (bias - 1), 0, 6)'},none view={y:{channels:[9,12]}} view.x=none"))
+def test_a_mangled_feature_is_read_or_refused(text):
+    with suppress(InputError):
+        load_problems([f"c=8 size=9 k=8 filter=3 {text}"])
+
+
+@settings(max_examples=300)
+@given(mangled("clamp(-acc / 6.4e1 + (bias - 1) * gelu(residual), 0, 6)"))
+def test_a_mangled_expression_is_read_or_refused(text):
+    with suppress(Mistake):
+        assert parse(str(parse(text))) == parse(text)
+
+
+@given(problems() | fused_problems())
 def test_the_inline_form_reads_back(problem):
+    assert not set(to_inline(problem)) & set('"$`!\\'), "it is pasted between a shell's double quotes"
     assert [each.id for each in load_problems([to_inline(problem)])] == [problem.id]
 
 
 @with_fixtures
-@given(st.lists(problems(), min_size=1, max_size=3, unique=True))
+@given(st.lists(problems() | fused_problems(), min_size=1, max_size=3, unique=True))
 def test_written_yaml_reads_back_with_names_and_counts(rows, written):
     assert rows(yaml="".join(yaml_lines(written))) == json.loads(json.dumps(list(map(problem_row, written))))
 

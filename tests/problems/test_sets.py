@@ -1,5 +1,7 @@
 from convprof.problems.elements import INPUT_DTYPES
-from convprof.problems.sources import shipped_sets
+from convprof.problems.epilogue import ACTIVATIONS
+from convprof.problems.expression import FUNCTIONS, OPERATORS, VARIABLES
+from convprof.problems.sources import load_problems, shipped_sets
 
 
 def test_no_shipped_set_repeats_a_name(rows):
@@ -14,6 +16,16 @@ def test_resnet50_is_version_1_5(rows):
     assert (len(found), sum(row["count"] for row in found)) == (23, 53)
     # The model's well-known 4.09 billion multiply-adds, less its last, fully connected layer.
     assert sum(row["flops"] * row["count"] for row in found) == 2 * (4_089_184_256 - 2048 * 1000)
+
+
+def test_fused_covers_every_function_and_views_of_every_op():
+    found = load_problems(["fused"])
+    epilogues = [problem.epilogue for problem in found if problem.epilogue]
+    assert {each.activation for each in epilogues} == {None, *ACTIVATIONS}
+    used = {node.op for each in epilogues if each.expr for node in each.tree.walk()}
+    assert used == {"number", "neg", *VARIABLES, *OPERATORS, *FUNCTIONS}
+    assert {problem.op for problem in found if problem.view} == {"fprop", "dgrad", "wgrad"}
+    assert all(problem.features for problem in found)
 
 
 def test_edge_covers_every_op_type_and_layout_and_stays_small(rows):

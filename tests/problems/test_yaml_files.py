@@ -37,14 +37,14 @@ def test_all_mistakes_come_at_once_in_the_order_of_their_lines(refusal):
         "  - n: 1\n"
         "    n: 2\n"
         "    stirde: 2\n"
-        "  - {epilogue: {bias: true}}\n"
+        "  - {epilogue: {bais: true}}\n"
     )
     assert refusal("bad.yaml", "smokey").splitlines() == [
         "error: 5 mistakes:",
         "  bad.yaml:3: groups: 3 does not divide c=8; c and k are totals over groups (in a)",
         "  bad.yaml:5: n: given twice, first on line 4; keep one",
         "  bad.yaml:6: stirde: did you mean stride?",
-        "  bad.yaml:7: epilogue: not supported yet; leave it out",
+        "  bad.yaml:7: epilogue.bais: did you mean bias?",
         "  smokey: no such file or set; did you mean smoke?",
     ]
 
