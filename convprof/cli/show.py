@@ -26,7 +26,10 @@ if TYPE_CHECKING:
 )
 @click.option("--all", "every_config", is_flag=True, help="List every config, not only each kernel's best.")
 @click.option("--match", "globs", metavar="GLOB", multiple=True, help="Keep the problems whose names match.")
-def show(paths: tuple[Path, ...], output_format: str, every_config: bool, globs: tuple[str, ...]) -> None:
+@click.option("--launches", is_flag=True, help="List the GPU launches inside each call, one to a row.")
+def show(
+    paths: tuple[Path, ...], output_format: str, every_config: bool, globs: tuple[str, ...], launches: bool
+) -> None:
     """Print the results in each RUN, a file that `convprof run` wrote.
 
     The exit status is 0 for a readable run, even one with failed cases.
@@ -39,7 +42,9 @@ def show(paths: tuple[Path, ...], output_format: str, every_config: bool, globs:
     with collector_paused():
         runs = [_matching(read_run(path), globs) for path in paths]
         rows = (row for run in runs for row in case_rows(run, every_config))
-        if output_format == "json":
+        if launches:
+            _write_launches(runs, output_format, every_config)
+        elif output_format == "json":
             write_json(rows, sys.stdout)
         elif output_format == "csv":
             write_csv(case_columns(), rows, sys.stdout)
@@ -52,6 +57,22 @@ def show(paths: tuple[Path, ...], output_format: str, every_config: bool, globs:
                 if len(runs) > 1:
                     print("\n" * bool(index) + printable(f"==> {run.path} <=="))
                 write_summary(run, sys.stdout)
+
+
+def _write_launches(runs: list["Run"], output_format: str, every_config: bool) -> None:
+    from convprof.report.export import write_csv, write_json, write_markdown, write_table
+    from convprof.report.launches import LAUNCH_COLUMNS, brief_launch_rows, launch_rows
+
+    for run in runs:
+        if run.cases and not any(case.launches for case in run.cases):
+            notice(f"{run.path}: no launches are recorded; only GPU calls that a CUDA graph can capture have them")
+    if output_format == "json":
+        write_json(launch_rows(runs, every_config), sys.stdout)
+    elif output_format == "csv":
+        write_csv(LAUNCH_COLUMNS, launch_rows(runs, every_config), sys.stdout)
+    else:
+        write = write_markdown if output_format == "markdown" else write_table
+        write(*brief_launch_rows(runs, every_config), sys.stdout)
 
 
 def _matching(run: "Run", globs: tuple[str, ...]) -> "Run":

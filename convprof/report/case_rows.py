@@ -7,8 +7,9 @@ from typing import Any
 from convprof.problems.problem import Problem
 from convprof.report.labels import problem_labels
 from convprof.report.problem_rows import problem_row
-from convprof.results.case import Case, Conditions, Config, Status
+from convprof.results.case import Case, Conditions, Config, LaunchInfo, Status
 from convprof.results.measurement import KernelResult, Measurement, kernel_results
+from convprof.results.payoff import Payoff, Payoffs
 from convprof.results.rates import gbps, roofline_share, tflops
 from convprof.results.run_file import Run
 
@@ -19,11 +20,14 @@ def case_rows(run: Run, every_config: bool) -> Iterator[dict[str, Any]]:
     """Rows with every key, for programs."""
     about_run = {"sustained": run.header.settings.sustained, "run": str(run.path)}
     problem, about_problem = None, {}
-    for result, measurement in _chosen(run, every_config):
+    results = kernel_results(run.cases)
+    payoffs = Payoffs(results)
+    for result, measurement in chosen(results, every_config):
         if measurement.case.problem is not problem:
             problem = measurement.case.problem
             about_problem = problem_row(problem)
-        yield {**about_problem, **_about_case(result, measurement, about_problem), **about_run}
+        about_case = _about_case(result, measurement, payoffs.of(measurement), about_problem)
+        yield {**about_problem, **about_case, **about_run}
 
 
 def case_columns() -> list[str]:
@@ -31,7 +35,7 @@ def case_columns() -> list[str]:
     problem = Problem.from_stated({"c": 1, "k": 1, "size": [1], "filter": [1]})
     (result,) = kernel_results([Case(problem, problem.id, "", "", Status.OK)])
     about_problem = problem_row(problem)
-    return [*about_problem, *_about_case(result, result.best, about_problem), "sustained", "run"]
+    return [*about_problem, *_about_case(result, result.best, Payoff(), about_problem), "sustained", "run"]
 
 
 def brief_rows(runs: Sequence[Run], every_config: bool) -> tuple[list[str], list[dict[str, Any]]]:
@@ -39,9 +43,12 @@ def brief_rows(runs: Sequence[Run], every_config: bool) -> tuple[list[str], list
     rows = []
     for run in runs:
         labels = problem_labels(run.cases)
-        for _, measurement in _chosen(run, every_config):
+        results = kernel_results(run.cases)
+        payoffs = Payoffs(results)
+        for _, measurement in chosen(results, every_config):
             case, time_us = measurement.case, measurement.time_us
             share = roofline_share(case.floor_us, time_us)
+            prepared = case.prepare_us is not None and time_us is not None
             rows.append(
                 {
                     "run": str(run.path) if len(runs) > 1 else None,
@@ -51,6 +58,8 @@ def brief_rows(runs: Sequence[Run], every_config: bool) -> tuple[list[str], list
                     "µs": time_us,
                     "TFLOP/s": tflops(case.problem.flops, time_us) if time_us else None,
                     "% roof": None if share is None else 100 * share,
+                    "prepare µs": case.prepare_us,
+                    "pays after calls": payoffs.of(measurement).calls or ("never" if prepared else None),
                     "config": f"{config_text(case.config)}{' (default)' if case.default else ''}".strip() or None,
                     "reason": case.reason or "; ".join(case.warnings) or None,
                 }
@@ -68,13 +77,26 @@ def config_text(config: Config) -> str:
     )
 
 
-def _chosen(run: Run, every_config: bool) -> Iterator[tuple[KernelResult, Measurement]]:
-    for result in kernel_results(run.cases):
+def launch_row(launch: LaunchInfo) -> dict[str, Any]:
+    return {
+        "name": launch.name,
+        "grid": list(launch.grid),
+        "block": list(launch.block),
+        "registers": launch.registers,
+        "shared_bytes": launch.shared_bytes,
+        "local_bytes": launch.local_bytes,
+    }
+
+
+def chosen(results: Sequence[KernelResult], every_config: bool) -> Iterator[tuple[KernelResult, Measurement]]:
+    for result in results:
         for measurement in result.configs if every_config else (result.best,):
             yield result, measurement
 
 
-def _about_case(result: KernelResult, measurement: Measurement, about_problem: dict[str, Any]) -> dict[str, Any]:
+def _about_case(
+    result: KernelResult, measurement: Measurement, payoff: Payoff, about_problem: dict[str, Any]
+) -> dict[str, Any]:
     case, time_us, default = measurement.case, measurement.time_us, result.default
     conditions = case.conditions or _NO_CONDITIONS
     return {
@@ -86,6 +108,8 @@ def _about_case(result: KernelResult, measurement: Measurement, about_problem: d
         "reason": case.reason,
         "time_us": time_us,
         "prepare_us": case.prepare_us,
+        "pays_after_calls": payoff.calls,
+        "pays_against": payoff.against,
         "tflops": tflops(about_problem["flops"], time_us),
         "gbps": gbps(about_problem["bytes"], time_us),
         "floor_us": case.floor_us,
@@ -106,6 +130,7 @@ def _about_case(result: KernelResult, measurement: Measurement, about_problem: d
         "power_w": conditions.power_w,
         "throttle_reasons": conditions.throttle_reasons,
         "other_processes": conditions.other_processes,
+        "launches": [launch_row(launch) for launch in case.launches],
         "warnings": case.warnings,
         "detail": case.detail,
     }

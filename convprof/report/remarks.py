@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from convprof.report.case_rows import config_text
+from convprof.report.launches import launch_remarks
 from convprof.results.case import Case, Status
 from convprof.results.outcome import is_excused
 from convprof.results.standing import Standing
@@ -15,7 +16,7 @@ _MOST_FAILURES = 10
 _FP32_NOTE = "note: fp32 here is true fp32. PyTorch's default on a GPU is tf32; ask for that with --set dtype=tf32"
 
 
-def remarks(problems: Sequence[Standing], labels: Mapping[str, str]) -> list[str]:
+def remarks(problems: Sequence[Standing], labels: Mapping[str, str], sm_count: int | None = None) -> list[str]:
     """Failures come last, where the eye lands when a run ends."""
     results = [result for problem in problems for result in problem.kernels.values()]
     bests = [result.best.case for result in results]
@@ -33,6 +34,7 @@ def remarks(problems: Sequence[Standing], labels: Mapping[str, str]) -> list[str
     lines = [
         *([_FP32_NOTE] if any(problem.problem.dtype == "fp32" for problem in problems) else []),
         *_grouped(unsupported, labels, _MOST_REASONS),
+        *launch_remarks([case for case in bests if case.status is Status.OK], labels, sm_count),
         *_grouped(warned, labels, _MOST_REASONS),
         *_grouped(tolerated, labels, _MOST_REASONS),
         *_grouped([(case, status_text(case)) for case in failed], labels, _MOST_FAILURES, with_details=True),

@@ -7,6 +7,7 @@ from typing import TextIO
 from convprof.report.export import bold, figure
 from convprof.report.grid import Column, write_grid
 from convprof.report.labels import problem_labels
+from convprof.report.prepared import write_prepared
 from convprof.report.remarks import counted, remarks
 from convprof.results.case import Case, Status
 from convprof.results.header import Header
@@ -31,7 +32,8 @@ def write_summary(run: Run, stream: TextIO) -> None:
             stream.write(
                 "\n" * bool(index) + bold(printable(f"{device}: {mode_text(run.header, cases)}"), stream) + "\n"
             )
-            _write_device(cases, stream)
+            machine = run.header.machine
+            _write_device(cases, machine.sm_count if device == machine.device else None, stream)
 
 
 def mode_text(header: Header, cases: Sequence[Case]) -> str:
@@ -49,7 +51,7 @@ def mode_text(header: Header, cases: Sequence[Case]) -> str:
     return ", ".join(parts)
 
 
-def _write_device(cases: Sequence[Case], stream: TextIO) -> None:
+def _write_device(cases: Sequence[Case], sm_count: int | None, stream: TextIO) -> None:
     problems = standings(cases)
     labels = {key: printable(label) for key, label in problem_labels(cases).items()}
     is_peer = {case.kernel: case.peer for case in cases}
@@ -68,7 +70,8 @@ def _write_device(cases: Sequence[Case], stream: TextIO) -> None:
         write_grid(Column("problem", [labels[problem.id] for problem in problems]), columns, stream)
     stream.write("\n")
     _write_kernel_totals(problems, kernels, stream)
-    if lines := remarks(problems, labels):
+    write_prepared(problems, labels, stream)
+    if lines := remarks(problems, labels, sm_count):
         stream.write("\n")
         stream.writelines(line + "\n" for line in lines)
 
