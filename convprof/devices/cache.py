@@ -3,8 +3,13 @@
 import fcntl
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
+
+_may_compile = ContextVar("may_compile", default=True)
 
 
 class CompileError(Exception):
@@ -13,6 +18,24 @@ class CompileError(Exception):
     def __init__(self, message: str, detail: str | None = None) -> None:
         super().__init__(message)
         self.detail = detail
+
+
+class NotCached(BaseException):
+    """Ends a build under `without_compiling`. Not an Exception, so that a kernel's fallbacks let it pass."""
+
+    def __init__(self, key: str, compile_it: Callable[[], object]) -> None:
+        super().__init__(key)
+        self.key, self.compile = key, compile_it
+
+
+@contextmanager
+def without_compiling() -> Iterator[None]:
+    """In this scope and thread, what is not in the cache raises NotCached."""
+    token = _may_compile.set(False)
+    try:
+        yield
+    finally:
+        _may_compile.reset(token)
 
 
 def cache_dir() -> Path:
@@ -26,6 +49,8 @@ def cached(key: str, suffix: str, compile_it: Callable[[], tuple[bytes | None, s
     path = cache_dir() / key[:2] / f"{key}{suffix}"
     log_path = path.with_suffix(".log")
     if not (path.exists() and log_path.exists()):
+        if not _may_compile.get():
+            raise NotCached(key, partial(cached, key, suffix, compile_it))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             lock = path.with_suffix(".lock").open("w")
@@ -43,9 +68,9 @@ def cached(key: str, suffix: str, compile_it: Callable[[], tuple[bytes | None, s
 
 
 def _write_whole(path: Path, content: bytes) -> None:
-    partial = path.with_suffix(".partial")
-    partial.write_bytes(content)
-    partial.replace(path)
+    unfinished = path.with_suffix(".partial")
+    unfinished.write_bytes(content)
+    unfinished.replace(path)
 
 
 def _first_cause(log: str, log_path: Path) -> CompileError:

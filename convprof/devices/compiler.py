@@ -46,6 +46,23 @@ class Binary:
         return cls(key, path, resources)
 
 
+@dataclass(frozen=True, slots=True)
+class HeaderLibrary:
+    """Released headers. The cache knows them by name and version, which spares reading hundreds for every build."""
+
+    name: str
+    version: str
+    folders: tuple[Path, ...]
+
+    @property
+    def identity(self) -> str:
+        return f"{self.name} {self.version}"
+
+
+def macro_flags(defines: Mapping[str, int | str] | None) -> list[str]:
+    return [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in (defines or {}).items()]
+
+
 def cache_key(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
@@ -57,6 +74,7 @@ def compile_cuda(
     defines: Mapping[str, int | str] | None = None,
     headers: Mapping[str, str] | None = None,
     include_dirs: Sequence[Path] = (),
+    library: HeaderLibrary | None = None,
     options: Sequence[str] = (),
 ) -> Binary:
     """Compile a `.cu` file (a Path) or source text (a str) to a cubin, or find it in the cache.
@@ -68,13 +86,14 @@ def compile_cuda(
     flags = [f"-arch={target.arch}", "--ptxas-options=-v", *options]
     if not any(flag.startswith(("-std", "--std")) for flag in flags):
         flags.append("-std=c++17")
-    flags += [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in (defines or {}).items()]
+    flags += macro_flags(defines)
     texts = [text, *(header.encode() for header in generated.values())]
     hashes = [hash_with_includes(each, path.parent, include_dirs) for each in texts]
-    key = cache_key(hashes, list(generated), flags, nvrtc_version())
+    key = cache_key(hashes, list(generated), flags, library and library.identity, nvrtc_version())
 
     def compile_it() -> tuple[bytes | None, str]:
-        search = [f"-I{folder}" for folder in (path.parent, *include_dirs, *_toolkit_include_dirs())]
+        folders = (path.parent, *include_dirs, *(library.folders if library else ()), *_toolkit_include_dirs())
+        search = [f"-I{folder}" for folder in folders]
         return _run_nvrtc(text, path, generated, flags + search)
 
     return Binary.from_log(key, *cached(key, ".cubin", compile_it))

@@ -1,11 +1,12 @@
 """With what to compute: the kernel contract, and everything that a kernel may import."""
 
 from convprof.devices.cache import CompileError
-from convprof.devices.compiler import Binary, compile_cuda
+from convprof.devices.compiler import Binary, HeaderLibrary, compile_cuda
 from convprof.devices.device import Launch
 from convprof.devices.discovery import cuda_extra, install_hint
 from convprof.devices.driver import checked
 from convprof.devices.launcher import launcher
+from convprof.devices.nvcc import compile_library, nvcc_version
 from convprof.devices.target import Target
 from convprof.kernel.arrays import as_array, numpy_dtype
 from convprof.kernel.contract import Bound, Built, Operands, Tensor, Unsupported, dense_strides
@@ -21,6 +22,7 @@ __all__ = [
     "Built",
     "CompileError",
     "Config",
+    "HeaderLibrary",
     "Launch",
     "Operands",
     "Problem",
@@ -30,9 +32,11 @@ __all__ = [
     "as_array",
     "checked",
     "compile_cuda",
+    "compile_library",
     "cuda_extra",
     "dense_strides",
     "install_hint",
     "launcher",
     "numpy_dtype",
+    "nvcc_version",
 ]

@@ -64,6 +64,7 @@ class KernelTraits:
     versions: Mapping[str, str]
     builds_on_device: bool
     builds_ahead: bool  # worth building in another process, before its turn
+    slow_builds: bool = False  # no other kernel waits for them
 
 
 @dataclass(frozen=True, slots=True)

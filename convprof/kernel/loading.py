@@ -67,6 +67,7 @@ def load(ref: KernelRef, device_kind: str | None = None) -> Kernel:
         versions={str(name): str(version) for name, version in versions.items()},
         builds_on_device=builds_on_device,
         builds_ahead=steps is module and not builds_on_device,
+        slow_builds=steps is module and not builds_on_device and bool(getattr(module, "SLOW_BUILDS", False)),
     )
     quick = getattr(module, "QUICK_CONFIGS", None if peer else _QUICK_CONFIGS)
     return Kernel(traits, quick, steps.configs, _returning(Built, steps.build), _returning(Bound, steps.bind))

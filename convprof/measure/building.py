@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -12,6 +12,7 @@ from convprof.kernel.choice import choose
 from convprof.kernel.contract import Built, Kernel
 from convprof.kernel.loading import load
 from convprof.measure.recording import classify
+from convprof.measure.slow_builds import compile_lacking, remembering
 from convprof.problems.problem import Problem
 from convprof.results.case import Config, Status
 from convprof.results.header import Settings
@@ -28,8 +29,12 @@ class BuildOutcome:
     built: Built = field(default_factory=Built)
 
 
+def compiler_threads(spare_cores: int) -> int:
+    return max(1, (os.cpu_count() or 1) - spare_cores)
+
+
 def build_all(
-    refs: Sequence[KernelRef], problems: Iterable[Problem], target: Target, settings: Settings, spare_cores: int = 0
+    refs: Sequence[KernelRef], problems: Sequence[Problem], target: Target, settings: Settings, spare_cores: int = 0
 ) -> Iterator[BuildOutcome]:
     """In the order of the problems. Kernels with nothing to build ahead are left out."""
     loaded = [(ref, load(ref, "cpu")) for ref in refs]  # libraries that only running needs are not looked for
@@ -38,7 +43,10 @@ def build_all(
         for ref, kernel in loaded
         if ref.is_wanted(kernel.traits.peer) and kernel.traits.builds_ahead and target.kind in kernel.traits.devices
     ]
-    threads = max(1, (os.cpu_count() or 1) - spare_cores)
+    threads = compiler_threads(spare_cores)
+    slow = [kernel for kernel in kernels if kernel.traits.slow_builds]
+    failed = compile_lacking(slow, problems, target, settings, threads)
+    kernels = [remembering(kernel, failed) for kernel in kernels]
     pending: deque[Future[BuildOutcome]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for problem in problems:

@@ -35,6 +35,7 @@ class Gate:
         try:
             self._supervisor.build_ahead(problems, self._settings)
             self._start_spares(first_look)
+            self._supervisor.await_slow_builds()
             with self._progress(len(problems)) as starting:
                 for problem in problems:
                     starting(f"tuning {labels[problem.id]}")

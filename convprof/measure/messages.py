@@ -1,7 +1,7 @@
 """The plain data that passes between the parent and a worker."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from convprof.devices.target import Target
 from convprof.kernel.catalog import KernelRef
@@ -11,6 +11,7 @@ from convprof.problems.problem import Problem
 from convprof.results.header import Machine, Settings
 
 CaseKey = tuple[str, str]  # a kernel's name and a config's key
+FailedBuilds = Mapping[str, tuple[str, str | None]]  # a CompileError's message and detail, by cache key
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +46,13 @@ class Job:
     repeat: int = 0
     check: bool = True  # False only for frozen configs that have passed
     alone: bool = False  # build and time each case by itself, to find which one faults
+    defers: bool = False  # leave out a kernel with slow builds that are not in the cache, and answer `Deferred`
+    failed_builds: FailedBuilds = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Deferred:
+    kernel: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,9 +85,15 @@ class Bug:
 
 @dataclass(frozen=True, slots=True)
 class Prebuild:
-    """Fill the cache for these problems, in order. Not answered."""
+    """Fill the cache for these problems, in order. Answered only if `slow`, by `Prebuilt`."""
 
     target: Target
     refs: tuple[KernelRef, ...]
     problems: tuple[Problem, ...]
     settings: Settings
+    slow: bool = False  # all these kernels have slow builds
+
+
+@dataclass(frozen=True, slots=True)
+class Prebuilt:
+    failed: FailedBuilds

@@ -1,4 +1,4 @@
-"""A whole run: every problem in turn, then the same cases again in fresh processes."""
+"""A whole run: every problem in turn, then what waited for slow builds, then the same cases in fresh processes."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -27,15 +27,21 @@ class Runner:
                 self._supervisor.retire_worker()
             for problem in problems:
                 starting(problem)
-                for case in self._supervisor.measure(self._job(problem, repeat)):
-                    self._note(case)
-                    yield case
+                yield from self._measure(self._job(problem, repeat))
+            while self._supervisor.deferred:
+                self._supervisor.await_slow_builds()
+                yield from self._measure(self._supervisor.deferred.pop(0))
+
+    def _measure(self, job: Job) -> Iterator[Case]:
+        for case in self._supervisor.measure(job):
+            self._note(case)
+            yield case
 
     def _job(self, problem: Problem, repeat: int) -> Job:
         frozen = self._passed[problem.id] if repeat else None
         kernels = tuple(name for name in self._supervisor.kernels if frozen is None or name in frozen)
         recorded = frozenset(self._recorded.pop((problem.id, repeat), ()))
-        return Job(problem, kernels, self._settings, recorded, frozen, repeat)
+        return Job(problem, kernels, self._settings, recorded, frozen, repeat, defers=True)
 
     def _note(self, case: Case) -> None:
         if self._repeats > 1 and case.status is Status.OK and not case.repeat:

@@ -9,12 +9,26 @@ from typing import Self
 from convprof.errors import InputError
 from convprof.kernel.catalog import KernelRef
 from convprof.kernel.contract import KernelTraits
-from convprof.measure.messages import Bug, Done, Faulted, Job, Open, Opened, Prebuild, Refused, Step
+from convprof.measure.messages import (
+    Bug,
+    Deferred,
+    Done,
+    FailedBuilds,
+    Faulted,
+    Job,
+    Open,
+    Opened,
+    Prebuild,
+    Prebuilt,
+    Refused,
+    Step,
+)
 from convprof.measure.process import WorkerEnded, WorkerProcess
 from convprof.measure.recording import Recorder
 from convprof.problems.problem import Problem
 from convprof.results.case import Case, Status, config_key
 from convprof.results.header import Settings
+from convprof.text import notice
 
 _LOADING_S = 60.0  # the least that a kernel gets to import its libraries, whatever the timeout
 
@@ -32,6 +46,10 @@ class Supervisor:
         self._worker: WorkerProcess | None = None
         self._spares: list[WorkerProcess] = []
         self._builder: WorkerProcess | None = None
+        self._slow_request: Prebuild | None = None  # until it is answered
+        self._slow_builder: WorkerProcess | None = None
+        self._failed_builds: FailedBuilds = {}
+        self.deferred: list[Job] = []  # what `measure` left out for lack of slow builds
         self.kernels: dict[str, KernelTraits] = {}
         self.left_out: list[KernelTraits] = []  # wanted by a group, but lacking a library
 
@@ -56,7 +74,7 @@ class Supervisor:
 
     def __exit__(self, *exception: object) -> None:
         self.retire_worker()
-        for process in filter(None, [*self._spares, self._builder]):
+        for process in filter(None, [*self._spares, self._builder, self._slow_builder]):
             process.stop()
 
     def retire_worker(self) -> None:
@@ -71,13 +89,43 @@ class Supervisor:
             self._spares.append(WorkerProcess(self._device))
 
     def build_ahead(self, problems: Sequence[Problem], settings: Settings) -> None:
-        refs = tuple(ref for ref in self.refs if self.kernels[ref.name].builds_ahead)
+        slow = tuple(ref for ref in self.refs if self.kernels[ref.name].slow_builds)
+        refs = tuple(ref for ref in self.refs if self.kernels[ref.name].builds_ahead and ref not in slow)
+        if slow:
+            self._slow_request = Prebuild(self.target, slow, tuple(problems), settings, slow=True)
+            if self.target.kind == "cuda":
+                self._start_slow_builder()
         if self.target.kind == "cuda" and refs and len(problems) > 1:
             self._builder = WorkerProcess("cpu")
             self._builder.send(Prebuild(self.target, refs, tuple(problems), settings))
 
+    def _start_slow_builder(self) -> WorkerProcess:
+        if not self._slow_builder:
+            self._slow_builder = WorkerProcess("cpu")
+            self._slow_builder.send(self._slow_request)
+        return self._slow_builder
+
+    def await_slow_builds(self) -> None:
+        """Limited by the budget alone: --timeout is for a case, and one binary serves many."""
+        if not self._slow_request:
+            return
+        notice(
+            f"waiting for the builds of {', '.join(ref.name for ref in self._slow_request.refs)}, which are then cached"
+        )
+        builder = self._start_slow_builder()
+        try:
+            if isinstance(message := builder.receive(self._budget_end), Prebuilt):
+                self._failed_builds = message.failed
+        except TimeoutError:
+            raise BudgetSpent from None
+        except WorkerEnded:
+            pass  # the measuring worker builds what is left, and finds the case to blame
+        builder.stop()
+        self._slow_request = self._slow_builder = None
+
     def measure(self, job: Job) -> Iterator[Case]:
-        """Every case of the job, once."""
+        """Every case of the job, once, but for those that it defers."""
+        job = replace(job, failed_builds=self._failed_builds)
         while True:
             if time.monotonic() >= self._budget_end:
                 raise BudgetSpent
@@ -97,6 +145,9 @@ class Supervisor:
                         if (message.kernel, message.choice) != (step.kernel, step.choice):
                             spent_s = 0.0
                         step = message
+                    elif isinstance(message, Deferred):
+                        self.deferred.append(replace(job, kernels=(message.kernel,), defers=False))
+                        job = replace(job, kernels=tuple(name for name in job.kernels if name != message.kernel))
                     elif isinstance(message, Case):
                         job = _without(job, message)
                         yield message

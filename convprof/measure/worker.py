@@ -8,6 +8,7 @@ import signal
 import sys
 import traceback
 from contextlib import suppress
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
 from convprof.devices.device import Device
@@ -15,17 +16,23 @@ from convprof.devices.discovery import has_driver, open_device
 from convprof.errors import InputError
 from convprof.kernel.contract import Kernel
 from convprof.kernel.loading import load
-from convprof.measure.building import build_all
-from convprof.measure.messages import Bug, Done, Faulted, Job, Open, Opened, Prebuild, Refused, Step
+from convprof.measure.building import build_all, compiler_threads
+from convprof.measure.messages import Bug, Deferred, Done, Faulted, Job, Open, Opened, Prebuild, Prebuilt, Refused, Step
 from convprof.measure.search import DeviceLost, Search
+from convprof.measure.slow_builds import compile_lacking, must_compile, remembering
 
 _PR_SET_PDEATHSIG = 1
+_SPARE_CORES = 2  # for the measuring worker and the parent
+
+
+def _on_parent_death(sent: signal.Signals) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, sent)
 
 
 def _end_with_parent(parent_pid: int) -> None:
     """A worker stuck in a kernel never reads its pipe, so the system must be the one to end it."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _on_parent_death(signal.SIGKILL)
     if os.getppid() != parent_pid:
         os._exit(0)
 
@@ -40,18 +47,40 @@ def _open(request: Open, connection: Connection) -> tuple[Device, dict[str, Kern
     return device, kernels
 
 
+def _prebuild(request: Prebuild, connection: Connection) -> None:
+    """This only fills the cache. The measuring worker builds again, and reports any error."""
+    os.nice(10)
+    if not request.slow:
+        for _ in build_all(request.refs, request.problems, request.target, request.settings, _SPARE_CORES):
+            pass
+        return
+    # nvcc and its children would outlive a killed parent by minutes. They are in this worker's own process group.
+    signal.signal(signal.SIGTERM, lambda *_: os.killpg(os.getpid(), signal.SIGKILL))
+    _on_parent_death(signal.SIGTERM)
+    kernels, threads = [load(ref, "cpu") for ref in request.refs], compiler_threads(_SPARE_CORES)
+    connection.send(Prebuilt(compile_lacking(kernels, request.problems, request.target, request.settings, threads)))
+
+
+def _without_deferred(job: Job, kernels: dict[str, Kernel], device: Device, connection: Connection) -> Job:
+    for name in job.kernels if job.defers else ():
+        if kernels[name].traits.slow_builds:
+            connection.send(Step("looking in the cache", name))
+            if must_compile(kernels[name], job, device.target):
+                connection.send(Deferred(name))
+                job = replace(job, kernels=tuple(other for other in job.kernels if other != name))
+    return job
+
+
 def _serve(connection: Connection) -> None:
     request = connection.recv()
     if isinstance(request, Prebuild):
-        # This only fills the cache. The measuring worker builds again, and reports any error.
-        os.nice(10)
-        for _ in build_all(request.refs, request.problems, request.target, request.settings, spare_cores=2):
-            pass
+        _prebuild(request, connection)
         return
     device, kernels = _open(request, connection)
     gc.freeze()  # keeps the collections below from walking every library
     while isinstance(job := connection.recv(), Job):
-        Search(device, kernels, job, connection.send).run()
+        informed = {name: remembering(kernel, job.failed_builds) for name, kernel in kernels.items()}
+        Search(device, informed, _without_deferred(job, kernels, device, connection), connection.send).run()
         connection.send(Done())
         gc.collect()  # the job's device memory, wherever a cycle holds it
 
