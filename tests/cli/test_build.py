@@ -14,7 +14,9 @@ SOME_OF_EDGE = ["edge", "--match", "dense.tails*", "--match", "primes*", "--matc
 def compiled_built_ins():
     for name in built_in_names():
         if any((KERNELS_DIR / name).glob("*.cu")):
-            yield from ((name, arch) for arch in import_module(f"kernels.{name}").ARCHS)
+            module = import_module(f"kernels.{name}")
+            if not getattr(module, "SLOW_BUILDS", False):  # such a kernel's own tests compile a sample
+                yield from ((name, arch) for arch in module.ARCHS)
 
 
 @pytest.mark.parametrize(("kernel", "arch"), list(compiled_built_ins()))
