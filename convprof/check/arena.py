@@ -1,18 +1,24 @@
 """The operands of one problem, shared by all of its cases."""
 
+from dataclasses import replace
 from math import prod
 
+import numpy as np
+
 from convprof.check import inputs
-from convprof.check.buffers import NAN_BYTE, Guarded, TensorCopies
+from convprof.check.buffers import GUARD_BYTES, NAN_BYTE, Guarded, Layout, TensorCopies
 from convprof.check.inputs import Pattern
+from convprof.check.numbers import decode, encode
 from convprof.check.reference import shape_5d
-from convprof.devices.device import Device
-from convprof.kernel.contract import Operands
+from convprof.devices.device import Array, Device
+from convprof.kernel.arrays import numpy_dtype
+from convprof.kernel.contract import Operands, Tensor
 from convprof.problems.elements import ELEMENTS
 from convprof.problems.problem import ROLES, Problem
 
 _MOST_COPIES = 512
 _NAMES = {"fprop": ("x", "w", "y"), "dgrad": ("dy", "w", "dx"), "wgrad": ("x", "dy", "dw")}
+_VECTORS = ("bias", "scales")
 
 
 def copies_for_cold_cache(problem: Problem, l2_bytes: int | None) -> int:
@@ -22,14 +28,37 @@ def copies_for_cold_cache(problem: Problem, l2_bytes: int | None) -> int:
     return min(_MOST_COPIES, max(2, 2 * l2_bytes // problem.bytes + 1))
 
 
+def _layouts(problem: Problem) -> dict[str, Layout]:
+    layouts = {
+        operand: Layout(problem.shape(role), dtype, problem.channels_last, problem.view_of(role))
+        for operand, role, dtype in zip(
+            ("a", "b", "out"), ROLES[problem.op], (problem.dtype, problem.dtype, problem.out_dtype), strict=True
+        )
+    }
+    shape = layouts["out"].shape
+    if problem.uses("residual"):
+        layouts["residual"] = Layout(shape, problem.out_dtype, problem.channels_last)
+    if problem.uses("bias"):
+        layouts["bias"] = Layout((1, shape[1], 1), problem.bias_dtype, channels_last=True)
+    if problem.filter_scale:
+        layouts["scales"] = Layout((1, problem.k, 1), "fp32", channels_last=True)
+    return layouts
+
+
 class Arena:
     def __init__(self, device: Device, problem: Problem, seed: int, copies: int) -> None:
         self.device, self.problem, self.copies, self._seed = device, problem, copies, seed
+        self._layouts = _layouts(problem)
         self._originals: dict[tuple[Pattern, str], TensorCopies] = {}
-        self._roles = dict(zip(("a", "b", "out"), ROLES[problem.op], strict=True))
         self._refuse_what_cannot_fit()
-        self._inputs = {operand: self._allocate(operand, copies) for operand in ("a", "b")}
-        self.out = self._allocate("out", copies)
+        self._tensors = {operand: TensorCopies(device, layout, copies) for operand, layout in self._layouts.items()}
+        self._inputs = {operand: tensor for operand, tensor in self._tensors.items() if operand != "out"}
+        self.out = self._tensors["out"]
+        self._offsets = {
+            operand: Guarded(device, 8, copies)
+            for operand, layout in self._layouts.items()
+            if layout.view.device_offset
+        }
         # Integers have no NaN; a value that passes for an answer under one pattern cannot under the other.
         self.poison_byte = 0x5B if ELEMENTS[problem.out_dtype].is_integer else NAN_BYTE
 
@@ -39,49 +68,68 @@ class Arena:
         return bool(l2_bytes and self.copies * self.problem.bytes > 2 * l2_bytes)
 
     def operands(self, copy: int, workspace: int, prepared: int) -> Operands:
-        a, b = (self._inputs[operand].tensor(copy) for operand in ("a", "b"))
-        return Operands(a, b, self.out.tensor(copy), workspace, prepared)
+        tensors = {operand: copies.tensor(copy) for operand, copies in self._tensors.items()}
+        for operand in tensors.keys() & _VECTORS:
+            tensors[operand] = replace(tensors[operand], shape=tensors[operand].shape[1:2], strides=(1,))
+        for operand, offsets in self._offsets.items():
+            tensors[f"{operand}_offset"] = Tensor(offsets.address(copy), (1,), (1,), "int64", self.device.target.kind)
+        return Operands(**tensors, workspace=workspace, prepared=prepared)
 
     def original(self, pattern: Pattern, operand: str) -> TensorCopies:
-        """An input as it was made. No kernel sees this copy."""
+        """An input as it was made, or "folded": the filters times their scales. No kernel sees this copy."""
         if (pattern, operand) not in self._originals:
-            made = self._allocate(operand, 1)
-            made.fill(NAN_BYTE)  # whatever is read from beyond the tensor spoils the result
-            choices = inputs.palette(self.problem, pattern, operand)
-            key = f"{self._seed} {pattern.name} {operand}"
-            bits = inputs.draw(self.device.xp, choices, prod(made.shape), key, self.device.slice_elements)
-            made.elements[0] = bits.reshape(shape_5d(made.shape))
+            made = TensorCopies(self.device, self._layouts["b" if operand == "folded" else operand], 1)
+            made.move_to(inputs.offset_bytes(pattern, operand))
+            made.fill(NAN_BYTE)  # whatever is read from beyond the tensor, or from a gap, spoils the result
+            shape = shape_5d(made.layout.shape)
+            if operand == "folded":
+                made.elements[0] = self.device.xp.asarray(self._folded(pattern))
+            else:
+                choices, key = inputs.palette(self.problem, pattern, operand), f"{self._seed} {pattern.name} {operand}"
+                bits = inputs.draw(self.device.xp, choices, prod(shape), key, self.device.slice_elements)
+                made.elements[0] = bits.reshape(shape)
             self._originals[pattern, operand] = made
         return self._originals[pattern, operand]
 
     def load(self, pattern: Pattern) -> None:
-        """Put this data into every copy of the inputs, and poison the outputs."""
+        """Put this data into every copy of the inputs, move the views that can move, and poison the outputs."""
         for operand, copies in self._inputs.items():
             copies.words[...] = self.original(pattern, operand).words
+        for operand, offsets in self._offsets.items():
+            offsets.words[...] = np.uint64(inputs.offset_bytes(pattern, operand))
+        self.out.move_to(inputs.offset_bytes(pattern, "out"))
         self.out.poison(self.poison_byte)
 
     def damage(self, pattern: Pattern) -> str | None:
         """What was written since `load` that should not have been. This wipes the outputs."""
-        names = dict(zip(self._roles, _NAMES[self.problem.op], strict=True))
+        names = dict(zip(("a", "b", "out"), _NAMES[self.problem.op], strict=True))
         for operand, copies in self._inputs.items():
             if (offset := copies.first_change(self.original(pattern, operand))) is not None:
-                return describe_write(offset, copies, f"its input {names[operand]}")
-        offset = self.out.first_stray_write()
-        return None if offset is None else describe_write(offset, self.out, f"its output {names['out']}")
+                return describe_write(offset, copies, f"its input {names.get(operand, operand)}")
+        for operand, offsets in self._offsets.items():
+            values = self.device.to_host(offsets.words[:, GUARD_BYTES // 8])
+            if (values != inputs.offset_bytes(pattern, operand)).any():
+                return f"changed the device offset of {names[operand]}"
+        if (offset := self.out.first_stray_write()) is None:
+            return None
+        if 0 <= offset < self.out.span_bytes:
+            hint = "; is the device offset read at every launch?" if "out" in self._offsets else ""
+            return f"wrote outside the view of its output {names['out']}, first at byte {offset:,}{hint}"
+        return describe_write(offset, self.out, f"its output {names['out']}")
 
-    def _dtype(self, operand: str) -> str:
-        return self.problem.out_dtype if operand == "out" else self.problem.dtype
-
-    def _allocate(self, operand: str, copies: int) -> TensorCopies:
-        shape = self.problem.shape(self._roles[operand])
-        return TensorCopies(self.device, shape, self._dtype(operand), self.problem.channels_last, copies)
+    def _folded(self, pattern: Pattern) -> Array:
+        filters, scales = (
+            decode(np, self.device.to_host(self.original(pattern, name).elements[0]), self._layouts[name].dtype)
+            for name in ("b", "scales")
+        )
+        product = filters * scales.reshape(-1, 1, 1, 1, 1)
+        return encode(product.astype(numpy_dtype(self.problem.math_dtype)), self.problem.dtype)
 
     def _refuse_what_cannot_fit(self) -> None:
         """On the CPU an allocation succeeds anyway, and the system then kills a process of its choice."""
-        spare = {"a": 1 + len(inputs.patterns(self.problem)), "b": 1 + len(inputs.patterns(self.problem)), "out": 0}
+        spares = 1 + len(inputs.patterns(self.problem))
         needed = sum(
-            prod(self.problem.shape(role)) * ELEMENTS[self._dtype(operand)].bytes * (self.copies + spare[operand])
-            for operand, role in self._roles.items()
+            layout.span_bytes * (self.copies + spares * (operand != "out")) for operand, layout in self._layouts.items()
         )
         if needed > (free := self.device.free_bytes()):
             raise MemoryError(f"checking needs {needed / 1e9:,.1f} GB for operands, and {free / 1e9:,.1f} GB are free")

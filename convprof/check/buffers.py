@@ -1,15 +1,17 @@
 """Device memory between guard bands."""
 
-from math import prod
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from convprof.check.inputs import LARGEST_OFFSET_BYTES
 from convprof.check.numbers import bits_dtype
 from convprof.check.reference import shape_5d
 from convprof.devices.device import Array, Device
-from convprof.kernel.contract import Tensor, dense_strides
+from convprof.kernel.contract import Tensor
 from convprof.problems.elements import ELEMENTS
-from convprof.problems.problem import Axes
+from convprof.problems.problem import Axes, strides_of
+from convprof.problems.view import View
 
 GUARD_BYTES = 4096
 _ALIGNMENT = 256
@@ -70,24 +72,52 @@ class Guarded:
         return 8 * word + int((found.view("uint8") != wanted.view("uint8")).argmax()) - GUARD_BYTES
 
 
+@dataclass(frozen=True, slots=True)
+class Layout:
+    shape: Axes
+    dtype: str
+    channels_last: bool
+    view: View = field(default_factory=View)
+
+    @property
+    def strides(self) -> Axes:
+        return strides_of(self.shape, self.channels_last, self.view)
+
+    @property
+    def span_bytes(self) -> int:
+        room_to_move = LARGEST_OFFSET_BYTES if self.view.device_offset else 0
+        return self.shape[0] * self.strides[0] * ELEMENTS[self.dtype].bytes + room_to_move
+
+
 class TensorCopies(Guarded):
-    def __init__(self, device: Device, shape: Axes, dtype: str, channels_last: bool, copies: int) -> None:
-        super().__init__(device, prod(shape) * ELEMENTS[dtype].bytes, copies)
-        self.shape, self.dtype, self._channels_last = shape, dtype, channels_last
+    """The gaps of a view, and the places that its device offset does not point to, are guards too."""
+
+    def __init__(self, device: Device, layout: Layout, copies: int) -> None:
+        super().__init__(device, layout.span_bytes, copies)
+        self.layout, self._offset_bytes = layout, 0
+
+    def move_to(self, offset_bytes: int) -> None:
+        self._offset_bytes = offset_bytes if self.layout.view.device_offset else 0
 
     def tensor(self, copy: int) -> Tensor:
-        strides = dense_strides(self.shape, self._channels_last)
-        return Tensor(self.address(copy), self.shape, strides, self.dtype, self._device.target.kind)
+        layout, strides = self.layout, self.layout.strides
+        first = layout.view.channel_offset * strides[1] * ELEMENTS[layout.dtype].bytes
+        return Tensor(self.address(copy) + first, layout.shape, strides, layout.dtype, self._device.target.kind)
 
     @property
     def elements(self) -> Array:
         """A view of the bits, as [copy, n, d, h, w, c]."""
-        first = GUARD_BYTES // ELEMENTS[self.dtype].bytes
-        flat = self.rows.view(bits_dtype(self.dtype))[:, first : first + prod(self.shape)]
-        outer, *spatial, channels = shape_5d(self.shape)
-        if self._channels_last:
-            return flat.reshape(-1, outer, *spatial, channels)
-        return flat.reshape(-1, outer, channels, *spatial).transpose(0, 1, 3, 4, 5, 2)
+        layout, copies = self.layout, len(self.rows)
+        outer, depth, height, width, channels = shape_5d(layout.shape)
+        first = (GUARD_BYTES + self._offset_bytes) // ELEMENTS[layout.dtype].bytes
+        flat = self.rows.view(bits_dtype(layout.dtype))[:, first : first + outer * layout.strides[0]]
+        wide = layout.view.channels or channels
+        if layout.channels_last:
+            rows = flat.reshape(copies, outer, depth, height, -1)[..., : width * wide]
+            pixels = rows.reshape(copies, outer, depth, height, width, wide)
+        else:
+            pixels = flat.reshape(copies, outer, wide, depth, height, -1)[..., :width].transpose(0, 1, 3, 4, 5, 2)
+        return pixels[..., layout.view.channel_offset : layout.view.channel_offset + channels]
 
     def _fill_payload(self, byte: int) -> None:
-        self.elements[...] = repeated(byte, bits_dtype(self.dtype))
+        self.elements[...] = repeated(byte, bits_dtype(self.layout.dtype))

@@ -10,10 +10,11 @@ import numpy as np
 from convprof.check import bounds
 from convprof.check.arena import Arena
 from convprof.check.buffers import repeated
+from convprof.check.carrying import Ranged, through_epilogue
 from convprof.check.diagnosis import Diagnosis
 from convprof.check.inputs import Pattern
 from convprof.check.numbers import decode, round_whole_numbers, value_range
-from convprof.check.reference import Block, Reference
+from convprof.check.reference import WHOLE, Block, Reference
 from convprof.devices.device import Array
 from convprof.problems.elements import ELEMENTS
 from convprof.results.case import Status
@@ -34,6 +35,7 @@ class _Expected:
     block: Block
     values: Array
     bound: Array | float
+    undefined: Array | None = None  # where the epilogue has no finite value, and any output will do
 
 
 class Checker:
@@ -41,7 +43,7 @@ class Checker:
         self._arena, self._problem, self._xp = arena, arena.problem, arena.device.xp
         self._reference = Reference(self._xp, self._problem, arena.device.slice_elements)
         self._kept: dict[Pattern, list[_Expected]] = {}
-        self._has_room = prod(arena.out.shape) * _KEPT_BYTES_PER_OUTPUT < arena.device.free_bytes() / 3
+        self._has_room = prod(arena.out.layout.shape) * _KEPT_BYTES_PER_OUTPUT < arena.device.free_bytes() / 3
 
     def judge(self, pattern: Pattern) -> Finding:
         """Every copy of the output is judged, then the inputs and the guard bands."""
@@ -65,6 +67,8 @@ class Checker:
         with np.errstate(all="ignore"):
             got -= expected.values
             got /= expected.bound
+            if expected.undefined is not None:
+                got = self._xp.where(expected.undefined, 0.0, got)
             return self._xp.abs(got, out=got)
 
     def _expected(self, pattern: Pattern) -> Iterator[_Expected]:
@@ -76,31 +80,50 @@ class Checker:
         return iter(self._kept[pattern])
 
     def _read(self, pattern: Pattern, operand: str, squared: bool, block: Block) -> Array:
-        values = decode(self._xp, self._arena.original(pattern, operand).elements[0][block], self._problem.dtype)
+        original = self._arena.original(pattern, operand)
+        values = decode(self._xp, original.elements[0][block], original.layout.dtype)
         return values * values if squared else values
 
     def _convolve(self, pattern: Pattern, block: Block, squared: bool = False) -> Array:
-        read_a, read_b = (partial(self._read, pattern, operand, squared) for operand in ("a", "b"))
+        operands = ("a", "folded" if self._problem.filter_scale else "b")
+        read_a, read_b = (partial(self._read, pattern, operand, squared) for operand in operands)
         return self._reference.compute(read_a, read_b, block)
 
     def _compute(self, pattern: Pattern, block: Block) -> _Expected:
-        out_dtype = self._problem.out_dtype
+        problem, out_range = self._problem, value_range(self._problem.out_dtype)
         sums = self._convolve(pattern, block)
-        values = sums.clip(*value_range(out_dtype))
-        if pattern is not Pattern.UNIFORM:
-            return _Expected(block, round_whole_numbers(values, out_dtype), bounds.WHOLE_NUMBER_BOUND)
-        error = 0.0
-        if not ELEMENTS[self._problem.dtype].is_integer:
+        if pattern is not Pattern.UNIFORM and not problem.epilogue:
+            return _Expected(
+                block, round_whole_numbers(sums.clip(*out_range), problem.out_dtype), bounds.WHOLE_NUMBER_BOUND
+            )
+        result = Ranged(sums, 0.0)
+        if pattern is Pattern.UNIFORM and not ELEMENTS[problem.dtype].is_integer:
             squares = self._convolve(pattern, block, squared=True)
             scale = self._xp.sqrt(self._xp.maximum(squares, float(squares.sum()) / squares.size))
-            error = bounds.sum_error(self._problem, sums, scale)
-        return _Expected(block, values, bounds.stored_error(out_dtype, values, error))
+            result = Ranged(sums, bounds.sum_error(problem, sums, scale))
+        undefined = None
+        if problem.epilogue:
+            result, undefined = self._apply_epilogue(pattern, block, result)
+        values = result.value.clip(*out_range)
+        return _Expected(block, values, bounds.stored_error(problem.out_dtype, values, result.error), undefined)
+
+    def _apply_epilogue(self, pattern: Pattern, block: Block, sums: Ranged) -> tuple[Ranged, Array | None]:
+        problem = self._problem
+        math = ELEMENTS[problem.math_dtype]
+        variables = {"acc": Ranged(sums.value, sums.error + math.roundoff * abs(sums.value))}
+        for operand, part in (("bias", WHOLE), ("residual", block)):
+            if problem.uses(operand):
+                variables[operand] = Ranged(self._read(pattern, operand, False, part), 0.0)
+        with np.errstate(all="ignore"):
+            result = through_epilogue(self._xp, problem, variables)
+            undefined = ~(abs(result.value) + result.error < math.largest)
+        return result, undefined if int(undefined.view("uint8").max()) else None
 
     def _explain(self, pattern: Pattern) -> Finding:
         """Describe the first copy that is off."""
         to_host, out = self._arena.device.to_host, self._arena.out
         for copy in range(self._arena.copies):
-            diagnosis = Diagnosis(self._problem, out.shape)
+            diagnosis = Diagnosis(self._problem, out.layout.shape)
             for expected in self._expected(pattern):
                 bits = out.elements[(copy, *expected.block)]
                 got = self._got(expected.block, slice(copy, copy + 1))[0]

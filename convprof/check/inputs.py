@@ -15,6 +15,8 @@ from convprof.problems.problem import Problem
 
 _PALETTE_SIZE = 1 << 16
 _PICKS_PER_HASH = 4
+_OFFSETS = {"SIGNS": 2064, "WIDE": 48, "UNIFORM": 1024}  # only the timed one is aligned beyond the promised 16 bytes
+LARGEST_OFFSET_BYTES = 4096
 _SIGMAS = 8  # how many standard deviations of a sum must fit its type
 _BEYOND_TF32 = 2049
 _SHARE_BEYOND_TF32 = 1 / 16
@@ -33,10 +35,17 @@ def patterns(problem: Problem) -> tuple[Pattern, ...]:
 
 
 def palette(problem: Problem, pattern: Pattern, operand: str) -> Array:
-    """The bits that operand "a" or "b" is drawn from."""
+    """The bits that an operand is drawn from."""
+    if operand in ("bias", "residual"):
+        return uniform_palette(problem.bias_dtype if operand == "bias" else problem.out_dtype)
+    if operand == "scales":
+        return encode(_scales(pattern), "fp32")
     if pattern is Pattern.UNIFORM:
         return uniform_palette(problem.dtype)
-    largest_sum = min(2.0**24, ELEMENTS[problem.out_dtype].largest)
+    out = ELEMENTS[problem.out_dtype]
+    # Before an integer output, an epilogue is there to scale the sums down.
+    largest_sum = 2.0**24 if problem.epilogue and out.is_integer else min(2.0**24, out.largest)
+    largest_sum /= 2 if problem.filter_scale else 1
     variance = problem.terms * (1 + _SHARE_BEYOND_TF32 * _BEYOND_TF32**2 if pattern is Pattern.WIDE else 1)
     density = min(1.0, largest_sum / _SIGMAS / sqrt(variance))  # of each operand; a product needs both
     pairs = max(1, int(density * _PALETTE_SIZE / 2))
@@ -47,6 +56,17 @@ def palette(problem: Problem, pattern: Pattern, operand: str) -> Array:
     return encode(values, problem.dtype)
 
 
+def _scales(pattern: Pattern) -> Array:
+    if pattern is not Pattern.UNIFORM:
+        return np.resize([1.0, -1.0, 2.0, -2.0], _PALETTE_SIZE)
+    return np.linspace(0.5, 1.5, _PALETTE_SIZE) * np.resize([1, -1], _PALETTE_SIZE)
+
+
+def offset_bytes(pattern: Pattern, operand: str) -> int:
+    """A view's device offset: another for each pattern and operand, so that none can be taken for granted."""
+    return _OFFSETS[pattern.name] + 256 * {"b": 1, "out": 2}.get(operand, 0)
+
+
 @lru_cache
 def uniform_palette(dtype: str) -> Array:
     """[-1, 1] with full significands; for integers, the range of int8."""
@@ -54,7 +74,7 @@ def uniform_palette(dtype: str) -> Array:
     # One value from each of equal slices, and its negative: any bias would grow with the length of a sum.
     half = (np.arange(_PALETTE_SIZE // 2) + hashes / 2.0**64) / (_PALETTE_SIZE // 2)
     values = np.concatenate([half, -half])
-    return encode(np.rint(values * 127.6).clip(-128, 127) if ELEMENTS[dtype].is_integer else values, dtype)
+    return encode(values * 127.6 if ELEMENTS[dtype].is_integer else values, dtype)
 
 
 def draw(xp: Any, choices: Array, count: int, key: str, slice_elements: int) -> Array:

@@ -21,7 +21,8 @@ def value_range(dtype: str) -> tuple[float, float]:
 
 
 def encode(values: Array, dtype: str) -> Array:
-    """Host values, rounded to `dtype`, as bits."""
+    """Host values, rounded to `dtype` and saturated, as bits."""
+    values = (np.rint(values) if ELEMENTS[dtype].is_integer else values).clip(*value_range(dtype))
     return values.astype(numpy_dtype(dtype)).view(bits_dtype(dtype))
 
 

@@ -45,7 +45,7 @@ class CpuDevice(Device):
     def record(self, calls: Sequence[Launch]) -> Replay:
         return Replay(calls, self.stream, "clock")
 
-    def time_us(self, replays: Sequence[Replay], lead: Replay) -> list[float]:
+    def time_us(self, replays: Sequence[Replay], lead: Replay | None) -> list[float]:
         times = []
         for replay in replays:
             began = time.perf_counter_ns()

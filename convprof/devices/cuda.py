@@ -80,7 +80,7 @@ class CudaDevice(Device):
     def record(self, calls: Sequence[Launch]) -> Replay:
         return cuda_timer.record(calls, self.stream)
 
-    def time_us(self, replays: Sequence[Replay], lead: Replay) -> list[float]:
+    def time_us(self, replays: Sequence[Replay], lead: Replay | None) -> list[float]:
         return cuda_timer.time_us(replays, lead, self.stream)
 
     def private_memory(self) -> Callable[[], AbstractContextManager[object]]:

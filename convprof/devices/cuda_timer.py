@@ -10,6 +10,8 @@ from cuda.bindings import driver as cu
 
 from convprof.devices.device import Launch, Replay
 from convprof.devices.driver import checked
+from convprof.devices.graph_launches import launches_of
+from convprof.results.case import LaunchInfo
 
 _events: list[Any] = []
 
@@ -17,6 +19,7 @@ _events: list[Any] = []
 class GraphReplay(Replay):
     def __init__(self, calls: Sequence[Launch], stream: int, graph: Any) -> None:
         super().__init__(calls, stream, "graph")
+        self._graph = graph
         weakref.finalize(self, cu.cuGraphDestroy, graph).atexit = False
         self.is_empty = checked(cu.cuGraphGetNodes(graph, 0))[1] == 0
         self._executable = checked(cu.cuGraphInstantiate(graph, 0))
@@ -25,6 +28,9 @@ class GraphReplay(Replay):
 
     def __call__(self) -> None:
         checked(cu.cuGraphLaunch(self._executable, self.stream))
+
+    def launches(self) -> tuple[LaunchInfo, ...]:
+        return launches_of(self._graph)
 
 
 class EagerReplay(Replay):
@@ -55,11 +61,12 @@ def record(calls: Sequence[Launch], stream: int) -> Replay:
     return EagerReplay(calls, stream, "events")
 
 
-def time_us(replays: Sequence[Replay], lead: Replay, stream: int) -> list[float]:
+def time_us(replays: Sequence[Replay], lead: Replay | None, stream: int) -> list[float]:
     while len(_events) <= len(replays):
         _events.append(checked(cu.cuEventCreate(0)))
     events = _events[: len(replays) + 1]
-    lead()  # the GPU is busy with this while the rest is queued, so no sample waits for the host
+    if lead:
+        lead()  # the GPU is busy with this while the rest is queued, so no sample waits for the host
     checked(cu.cuEventRecord(events[0], stream))
     for replay, event in zip(replays, events[1:], strict=True):
         replay()

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from convprof.devices.target import Target
-from convprof.results.case import Conditions
+from convprof.results.case import Conditions, LaunchInfo
 from convprof.results.header import Machine
 
 Array = Any  # NumPy's or CuPy's
@@ -25,6 +25,10 @@ class Replay:
     def __call__(self) -> None:
         for call in self.calls:
             call(self.stream)
+
+    def launches(self) -> tuple[LaunchInfo, ...]:
+        """The GPU work that it holds, where that is known."""
+        return ()
 
 
 class Device(ABC):
@@ -51,7 +55,7 @@ class Device(ABC):
     def record(self, calls: Sequence[Launch]) -> Replay: ...
 
     @abstractmethod
-    def time_us(self, replays: Sequence[Replay], lead: Replay) -> list[float]:
+    def time_us(self, replays: Sequence[Replay], lead: Replay | None) -> list[float]:
         """Run the replays in order and time each. `lead` may be run first, untimed, to queue them behind."""
 
     def private_memory(self) -> Callable[[], AbstractContextManager[object]]:

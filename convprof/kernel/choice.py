@@ -24,6 +24,10 @@ def choose(
         return f"runs on {kernel.traits.devices[0]}, and the device is {target.kind}"
     if kernel.traits.missing:
         return kernel.traits.missing
+    if lacking := [feature for feature in problem.features if feature not in kernel.features]:
+        return (
+            f"does not take {' or '.join(lacking)}; {'numpy' if target.kind == 'cpu' else 'direct'} takes this problem"
+        )
     offered = kernel.configs(problem, target)
     if isinstance(offered, str):
         return offered

@@ -1,13 +1,14 @@
 """The values that pass between the harness and a kernel."""
 
+import struct
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from math import prod
+from dataclasses import dataclass, fields
 from typing import Any
 
 from convprof.devices.compiler import Binary
 from convprof.devices.device import Launch
 from convprof.devices.target import Target
+from convprof.problems.elements import ELEMENTS
 from convprof.problems.problem import Axes, Problem
 from convprof.results.case import Config
 
@@ -26,6 +27,10 @@ class Tensor:
     dtype: str
     device: str  # "cpu" or "cuda"
 
+    @property
+    def numpy_name(self) -> str:
+        return ELEMENTS[self.dtype].numpy_name if self.dtype in ELEMENTS else self.dtype
+
 
 @dataclass(frozen=True, slots=True)
 class Operands:
@@ -34,6 +39,21 @@ class Operands:
     out: Tensor  # fprop: y    dgrad: dx    wgrad: dw
     workspace: int = 0  # the address of `workspace_bytes`, which hold nothing from call to call
     prepared: int = 0  # the address of `prepared_bytes`, which `prepare` fills and `launch` reads
+    bias: Tensor | None = None  # one value for each channel of out
+    residual: Tensor | None = None  # dense, and shaped like out
+    scales: Tensor | None = None  # fp32, one for each filter
+    # One int64 each: the bytes to add to that operand's address, to be read on the device at every launch.
+    a_offset: Tensor | None = None
+    b_offset: Tensor | None = None
+    out_offset: Tensor | None = None
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Those that are present, by name."""
+        return {each.name: value for each in fields(self) if isinstance(value := getattr(self, each.name), Tensor)}
+
+    def pointers(self, *names: str) -> bytes:
+        """The addresses of these tensors as a C struct, with null for an absent one."""
+        return struct.pack(f"{len(names)}Q", *(tensor.pointer if (tensor := getattr(self, n)) else 0 for n in names))
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +69,7 @@ class Built:
 class Bound:
     launch: Launch
     prepare: Launch | None = None
+    collect: Callable[[], None] | None = None  # copies a result that lies elsewhere into `out`; never timed
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,14 +91,8 @@ class KernelTraits:
 @dataclass(frozen=True, slots=True)
 class Kernel:
     traits: KernelTraits
+    features: tuple[str, ...]  # the problem fields that it has opted in to
     quick_configs: int | None  # the length of the short list; None for all
     configs: Callable[[Problem, Target], Sequence[Config] | str]
     build: Callable[[Problem, Config, Target], Built]
     bind: Callable[[Built, Operands], Bound]
-
-
-def dense_strides(shape: Axes, channels_last: bool) -> Axes:
-    if channels_last:
-        outer, *spatial, channel = dense_strides((shape[0], *shape[2:], shape[1]), channels_last=False)
-        return (outer, channel, *spatial)
-    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -17,6 +17,7 @@ from convprof.errors import InputError
 from convprof.kernel.catalog import KernelRef, entry_file
 from convprof.kernel.contract import Bound, Built, Kernel, KernelTraits
 from convprof.kernel.short_form import ShortForm
+from convprof.problems.problem import FEATURES
 
 _PREFIX = "_convprof_kernel_"
 _NATIVE_SUFFIXES = (".cu", ".cuh", ".h", ".hpp", ".c", ".cc", ".cpp")
@@ -49,7 +50,7 @@ def load(ref: KernelRef, device_kind: str | None = None) -> Kernel:
     try:
         module = _execute(entry)
         devices = _devices(module)
-        steps = _steps(module)
+        steps, features = _steps(module), _features(module)
         relevant = device_kind is None or device_kind in devices
         missing = module.missing() if relevant and hasattr(module, "missing") else None
         versions = module.versions() if relevant and not missing and hasattr(module, "versions") else {}
@@ -70,7 +71,7 @@ def load(ref: KernelRef, device_kind: str | None = None) -> Kernel:
         slow_builds=steps is module and not builds_on_device and bool(getattr(module, "SLOW_BUILDS", False)),
     )
     quick = getattr(module, "QUICK_CONFIGS", None if peer else _QUICK_CONFIGS)
-    return Kernel(traits, quick, steps.configs, _returning(Built, steps.build), _returning(Bound, steps.bind))
+    return Kernel(traits, features, quick, steps.configs, _returning(Built, steps.build), _returning(Bound, steps.bind))
 
 
 def _returning(kind: type[_Result], step: Callable[..., object]) -> Callable[..., _Result]:
@@ -101,6 +102,14 @@ def _devices(module: ModuleType) -> tuple[str, ...]:
     if not devices or any(device not in ("cpu", "cuda") for device in devices):
         raise InputError(f'it needs DEVICE = "cuda" or DEVICE = "cpu"{f" (got {stated!r})" if stated else ""}')
     return tuple(map(str, devices))
+
+
+def _features(module: ModuleType) -> tuple[str, ...]:
+    stated = getattr(module, "FEATURES", ())
+    features = (stated,) if isinstance(stated, str) else tuple(stated)
+    if unknown := [feature for feature in features if feature not in FEATURES]:
+        raise InputError(f"FEATURES may hold {', '.join(FEATURES)} (got {unknown[0]!r})")
+    return features
 
 
 def _steps(module: ModuleType) -> ModuleType | ShortForm:

@@ -23,8 +23,8 @@ from convprof.measure.trial import Trial
 from convprof.results.case import Case, Status, config_key
 
 _FINALISTS = 3  # of each kernel, beside its default
-_HOPELESS_FACTOR = 3.0  # a peer's config this much slower in one call is dropped at once
-_HOPELESS_MARGIN_US = 10.0
+_HOPELESS_FACTOR = 2.0  # a peer's config this much slower in one call is dropped at once
+_HOPELESS_MARGIN_US = 5.0
 
 
 class DeviceLost(Exception):
@@ -155,6 +155,7 @@ class Search:
             error_share=finding.error_share,
             workspace_bytes=trial.built.workspace_bytes,
             binaries=tuple(binary.key for binary in trial.built.binaries),
+            launches=trial.launches,
             **measured,
         )
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from math import ceil
-from statistics import median
 
 from convprof.check.arena import Arena, describe_write
 from convprof.check.buffers import NAN_BYTE, Guarded
@@ -18,7 +17,7 @@ from convprof.results.case import Status
 # Events and the start of a graph add about 3 µs to a sample on an H100: under 1% of this.
 _SAMPLE_US = 500.0
 _MOST_CALLS = 512
-_QUICK_CALL_US = 2000.0  # a slower call is timed roughly from one run
+_QUICK_CALL_US = 1000.0  # a slower call is timed roughly from one run
 
 
 class Trial:
@@ -36,6 +35,7 @@ class Trial:
         with self.running("making its first call"):
             self._bind(1)
             self.replay = self._device.record([self._bounds[0].launch])
+            self.launches = self.replay.launches()
             self.rough_us = self._rough_us(self.replay)
 
     @contextmanager
@@ -76,6 +76,9 @@ class Trial:
         with self.running("running"):
             self._prepare(self._bounds)
             (replay or self.replay)()
+            for bound in self._bounds:
+                if bound.collect:
+                    bound.collect()
         finding = checker.judge(pattern)
         for name, buffer in (("its workspace", self._workspace), ("its prepared buffer", self._prepared)):
             if (offset := buffer.first_stray_write()) is not None:
@@ -113,7 +116,7 @@ class Trial:
         self._prepared.poison(NAN_BYTE)
 
     def _rough_us(self, replay: Replay) -> float:
-        times = self._device.time_us([replay], lead=replay)
+        times = self._device.time_us([replay], lead=None)
         if times[0] < _QUICK_CALL_US:
-            times = self._device.time_us([replay] * 3, lead=replay)
-        return max(median(times) / len(replay.calls), 0.01)
+            times = self._device.time_us([replay] * 2, lead=replay if times[0] < _SAMPLE_US / 2 else None)
+        return max(min(times) / len(replay.calls), 0.01)

@@ -97,6 +97,11 @@ class Problem:
     def bias_dtype(self) -> str:
         return "fp32" if ELEMENTS[self.out_dtype].is_integer else self.out_dtype
 
+    @property
+    def math_dtype(self) -> str:
+        """The type in which the epilogue is computed, and filter scales are applied."""
+        return "fp64" if self.dtype == "fp64" else "fp32"
+
     def view_of(self, tensor: str) -> View:
         view: View = getattr(self.view, tensor, View())
         return view

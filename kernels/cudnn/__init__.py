@@ -1,5 +1,6 @@
 """cuDNN through its frontend. Each plan that its heuristics list and that builds is a config; their first is first."""
 
+import ctypes
 import re
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from .library import frontend, handle_on
 
 DEVICE = "cuda"
 PEER = True
+FEATURES = ("epilogue",)
 BUILDS_ON_DEVICE = True
 
 
@@ -36,14 +38,17 @@ def build(problem: Problem, config: Config, target: Target) -> Built:
     plans = plans_for(problem)
     for name, index in plans.indices.items():
         if _config(name) == config:
-            return Built((plans.graph, index), workspace_bytes=plans.graph.get_workspace_size_plan_at_index(index))
+            return Built((plans, index), workspace_bytes=plans.graph.get_workspace_size_plan_at_index(index))
     raise Unsupported("this cuDNN does not list that plan")
 
 
 def bind(built: Built, operands: Operands) -> Bound:
-    graph, index = built.state
-    pointers = {uid: tensor.pointer for name, uid in OPERANDS.items() if (tensor := getattr(operands, name))}
-    return Bound(lambda stream: graph.execute_plan_at_index(pointers, operands.workspace, index, handle_on(stream)))
+    plans, index = built.state
+    pointers = {OPERANDS[name]: tensor.pointer for name, tensor in operands.tensors().items()}
+    pointers |= {uid: ctypes.addressof(value) for uid, value in plans.constants.items()}
+    return Bound(
+        lambda stream: plans.graph.execute_plan_at_index(pointers, operands.workspace, index, handle_on(stream))
+    )
 
 
 def _config(plan_name: str) -> Config:

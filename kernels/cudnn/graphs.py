@@ -1,17 +1,20 @@
 """States a problem as a cuDNN graph, and builds its plans."""
 
+import ctypes
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from convprof.kernel import ELEMENTS, ROLES, Problem, Unsupported, dense_strides
+from convprof.kernel import ELEMENTS, ROLES, Node, Problem, Unsupported, strides_of
 
 from .library import frontend, handle
 
-OPERANDS = {"a": 1, "b": 2, "out": 3}  # their ids in the graph
+OPERANDS = {"a": 1, "b": 2, "out": 3, "bias": 4, "residual": 5}  # their ids in the graph
+_FIRST_CONSTANT = 100
+
+_POINTWISE = {"+": "add", "-": "sub", "*": "mul", "/": "div", "silu": "swish"}  # the others have our names
 
 _TYPES = {
-    "fp64": "DOUBLE",
     "fp32": "FLOAT",
     "tf32": "FLOAT",
     "fp16": "HALF",
@@ -27,6 +30,7 @@ _TYPES = {
 class Plans:
     graph: Any
     indices: dict[str, int]  # by name, in the order of the heuristics
+    constants: dict[int, ctypes.c_float]  # by id; cuDNN reads them from the host at each call
 
 
 @lru_cache(maxsize=1)
@@ -34,9 +38,12 @@ def plans_for(problem: Problem) -> Plans:
     cudnn = frontend()
     if any(after < 0 for _, after in problem.pad):
         raise Unsupported("cuDNN has no output padding of a whole stride or more")
+    if problem.dtype == "fp64":
+        raise Unsupported("cuDNN's frontend passes its scaling factors as fp32, which spoils fp64 results")
+    constants: dict[int, ctypes.c_float] = {}
     refusals = (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)
     try:
-        graph = _graph(problem)
+        graph = _graph(problem, constants)
         graph.validate()
         graph.build_operation_graph()
         graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.B, cudnn.heur_mode.FALLBACK])
@@ -55,22 +62,22 @@ def plans_for(problem: Problem) -> Plans:
             continue  # the heuristics list plans that do not build
     if not indices:
         raise Unsupported("cuDNN has no plan that builds")
-    return Plans(graph, indices)
+    return Plans(graph, indices, constants)
 
 
 def _type(dtype: str) -> Any:
     return getattr(frontend().data_type, _TYPES[dtype])
 
 
-def _graph(problem: Problem) -> Any:
+def _graph(problem: Problem, constants: dict[int, ctypes.c_float]) -> Any:
     sums = _type(ELEMENTS[problem.dtype].accumulator)
-    graph = frontend().pygraph(handle=handle(), intermediate_data_type=sums, compute_data_type=sums)
+    graph = frontend().pygraph(handle=handle(), intermediate_data_type=_type("fp32"), compute_data_type=sums)
     lift = problem.rank == 1  # cuDNN's fast engines are 2D and 3D, so 1D becomes one row
 
     def layout(role: str) -> tuple[list[int], list[int]]:
         outer, channels, *spatial = problem.shape(role)
         shape = (outer, channels, *[1] * lift, *spatial)
-        return list(shape), list(dense_strides(shape, problem.channels_last))
+        return list(shape), list(strides_of(shape, problem.channels_last))
 
     a_role, b_role, out_role = ROLES[problem.op]
     a = graph.tensor(*layout(a_role), _type(problem.dtype), uid=OPERANDS["a"])
@@ -84,6 +91,33 @@ def _graph(problem: Problem) -> Any:
         dilation=[1] * lift + list(problem.dilation),
     )
     shape, strides = layout(out_role)
+    if problem.epilogue:
+        variables = {"acc": out.set_dim(shape).set_stride(strides)}
+        if problem.uses("bias"):
+            vector = (1, shape[1], *[1] * (len(shape) - 2))
+            bias_layout = list(vector), list(strides_of(vector, problem.channels_last))
+            variables["bias"] = graph.tensor(*bias_layout, _type(problem.bias_dtype), uid=OPERANDS["bias"])
+        if problem.uses("residual"):
+            variables["residual"] = graph.tensor(shape, strides, _type(problem.out_dtype), uid=OPERANDS["residual"])
+        out = _fuse(graph, problem.epilogue.tree, variables, constants)
     out.set_output(True).set_dim(shape).set_stride(strides).set_uid(OPERANDS["out"])
     out.set_data_type(_type(problem.out_dtype))
     return graph
+
+
+def _fuse(graph: Any, node: Node, variables: dict[str, Any], constants: dict[int, ctypes.c_float]) -> Any:
+    """The epilogue as pointwise operations after the convolution."""
+    if node.op == "number":
+        uid, ones = _FIRST_CONSTANT + len(constants), [1] * len(variables["acc"].get_dim())
+        constants[uid] = ctypes.c_float(node.value)
+        return graph.tensor(ones, ones, _type("fp32"), is_pass_by_value=True, uid=uid)
+    if not node.args:
+        return variables[node.op]
+    if node.op == "round":
+        raise Unsupported("cuDNN has no round()")
+    args, math = [_fuse(graph, arg, variables, constants) for arg in node.args], {"compute_data_type": _type("fp32")}
+    if node.op == "relu6":
+        return graph.relu(*args, lower_clip=0.0, upper_clip=6.0, **math)
+    if node.op == "clamp":
+        return graph.min(graph.max(*args[:2], **math), args[2], **math)
+    return getattr(graph, _POINTWISE.get(node.op, node.op))(*args, **math)

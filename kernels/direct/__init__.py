@@ -6,9 +6,24 @@ from dataclasses import dataclass
 from math import ceil, prod
 from pathlib import Path
 
-from convprof.kernel import ELEMENTS, Bound, Built, Config, Operands, Problem, Target, Tensor, compile_cuda, launcher
+from convprof.kernel import (
+    ELEMENTS,
+    Bound,
+    Built,
+    Config,
+    Operands,
+    Problem,
+    Target,
+    Tensor,
+    bind_scaled,
+    build_scaled,
+    compile_cuda,
+    launcher,
+    types_header,
+)
 
 DEVICE = "cuda"
+FEATURES = ("epilogue", "view", "filter_scale")
 ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 
 _SOURCE = Path(__file__).with_name("direct.cu")
@@ -51,26 +66,25 @@ def build(problem: Problem, config: Config, target: Target) -> Built:
         size + sum(map(abs, pad)) + span
         for size, pad, span in zip(problem.size, problem.pad, problem.span, strict=True)
     )
-    largest_index = max(*(prod(problem.shape(tensor)) for tensor in "xwy"), *reach)
+    largest_index = max(*(problem.shape(tensor)[0] * problem.strides(tensor)[0] for tensor in "xwy"), *reach)
     defines = {
-        "IN": problem.dtype,
-        "OUT": problem.out_dtype,
-        "SUM": sum_type,
         "INDEX": "int" if largest_index < 2**30 else "i64",
         "WGRAD": int(problem.op == "wgrad"),
         "DIVIDES": int(problem.op == "dgrad" and max(problem.stride) > 1),
     }
-    return Built(
+    built = Built(
         _Plan(problem, function, blocks, outputs, splits, steps_per_split),
-        [compile_cuda(_SOURCE, target, defines=defines)],
+        [compile_cuda(_SOURCE, target, defines=defines, headers=types_header(problem))],
         workspace_bytes=splits * outputs * ELEMENTS[sum_type].bytes if splits > 1 else 0,
     )
+    return build_scaled(built, problem, target)
 
 
+@bind_scaled
 def bind(built: Built, operands: Operands) -> Bound:
-    plan, (binary,) = built.state, built.binaries
-    pointers = (operands.a.pointer, operands.b.pointer, operands.out.pointer, operands.workspace)
-    arguments = [_packed(_shape(plan, operands)), _packed(pointers)]
+    plan, binary = built.state, built.binaries[0]
+    pointers = operands.pointers("a", "b", "out", "bias", "residual", "a_offset", "b_offset", "out_offset")
+    arguments = [_packed(_shape(plan, operands)), pointers + _packed([operands.workspace])]
     launches = [launcher(binary, plan.function, (plan.blocks, plan.splits), _THREADS, arguments)]
     if plan.splits > 1:
         launches.append(launcher(binary, "reduce", ceil(plan.outputs / _THREADS), _THREADS, arguments))
@@ -112,4 +126,6 @@ def _shape(plan: _Plan, operands: Operands) -> list[int]:
         dense, stored = (w.strides[0], y.strides[1]) if problem.op == "fprop" else (y.strides[1], w.strides[0])
         columns, strides = k, [c * a.strides[1], k * dense, k * stored, dense, stored]
     gathered = [*_three(a.shape[2:], 1), *_three(a.strides[2:], 0), *_three(divisor, 1)]
-    return [*rows, *steps, columns, problem.groups, plan.steps_per_split, *gathered, *strides]
+    residual = operands.residual or out
+    walks = [*rows, *steps, *_walk(residual, 0, residual.shape[0], [], [], 0)]
+    return [*walks, columns, problem.groups, plan.steps_per_split, *gathered, *strides, residual.strides[1]]

@@ -10,12 +10,9 @@
 // The host describes rows and steps as walks. `tiled` gives a block 64 × 64 outputs; `single` gives a thread one
 // output, for groups too narrow for a tile. blockIdx.y splits the steps, and `reduce` then adds the parts in order.
 //
-// Defines: IN, OUT and SUM (types), INDEX (int, or i64 for large tensors), WGRAD and DIVIDES (strided dgrad).
-#include "../include/elements.cuh"
+// Defines: INDEX (int, or i64 for large tensors), WGRAD and DIVIDES (strided dgrad).
+#include "../include/epilogue.cuh"
 
-using In = IN;
-using Out = OUT;
-using Sum = SUM;
 using Index = INDEX;
 
 // Four digits: three spatial ones, then the image (of pixels) or the channel (of taps).
@@ -28,15 +25,19 @@ struct Walk {
 
 struct Shape {
   Walk rows, steps;
+  Walk residual_rows;  // `rows` with the residual's strides
   i64 columns, groups, steps_per_split;
   i64 size[3], stride[3], divisor[3];  // of `gathered`
-  i64 gathered_group, dense_group, out_group, dense_column, out_column;  // strides
+  i64 gathered_group, dense_group, out_group, dense_column, out_column, residual_column;  // strides
 };
 
 struct Operands {
   const In* gathered;
   const In* dense;
   Out* out;
+  const Bias* bias;
+  const Out* residual;
+  const i64 *gathered_offset, *dense_offset, *out_offset;
   Sum* parts;
 };
 
@@ -86,7 +87,12 @@ __device__ Output output_at(const Shape& shape, Index index) {
 
 __device__ void store(const Shape& shape, const Operands& operands, Output at, Sum sum) {
   const Index within_row = at.group * Index(shape.out_group) + at.column * Index(shape.out_column);
-  operands.out[locate_row(shape, at.row).offset + within_row] = narrow<Out>(sum);
+  const Index channel = at.group * Index(shape.columns) + at.column;
+  Math bias = 0, residual = 0;
+  if (USES_BIAS) bias = widen(operands.bias[channel]);
+  if (USES_RESIDUAL)
+    residual = widen(operands.residual[locate<true>(shape.residual_rows, at.row).offset + channel * shape.residual_column]);
+  moved(operands.out, operands.out_offset)[locate_row(shape, at.row).offset + within_row] = finish(sum, bias, residual);
 }
 
 __device__ void store_or_keep_part(const Shape& shape, const Operands& operands, Output at, Sum sum) {
@@ -108,8 +114,8 @@ extern "C" __global__ void __launch_bounds__(256) tiled(const Shape shape, const
   const int low = threadIdx.x % 16, high = threadIdx.x / 16;
   const Index first_row = block / column_tiles / Index(shape.groups) * TILE + high * EACH;
   const Index first_column = block % column_tiles * TILE;
-  const In* gathered = operands.gathered + group * shape.gathered_group;
-  const In* dense = operands.dense + group * shape.dense_group;
+  const In* gathered = moved(operands.gathered, operands.gathered_offset) + group * shape.gathered_group;
+  const In* dense = moved(operands.dense, operands.dense_offset) + group * shape.dense_group;
 
   // Rows and columns past the edge repeat the last one, and are not stored.
   Site row[EACH];
@@ -155,8 +161,8 @@ extern "C" __global__ void __launch_bounds__(256) single(const Shape shape, cons
   if (index >= output_count(shape)) return;
   const Output at = output_at(shape, index);
   const Site row = locate_row(shape, at.row);
-  const In* gathered = operands.gathered + at.group * shape.gathered_group;
-  const In* dense = operands.dense + at.group * shape.dense_group + at.column * shape.dense_column;
+  const In* gathered = moved(operands.gathered, operands.gathered_offset) + at.group * shape.gathered_group;
+  const In* dense = moved(operands.dense, operands.dense_offset) + at.group * shape.dense_group + at.column * shape.dense_column;
   Sum sum = 0;
   for (Index i = first_step(shape), end = end_step(shape); i < end; i++) {
     const Site step = locate_step(shape, i);

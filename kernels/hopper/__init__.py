@@ -1,18 +1,32 @@
 """Dense channels-last 2D fprop on Hopper's copy engine and wgmma, with the shape compiled in."""
 
-import ctypes
 from collections.abc import Sequence
 from dataclasses import asdict
 from math import prod
 from pathlib import Path
 
-from convprof.kernel import ELEMENTS, Bound, Built, Config, Operands, Problem, Target, compile_cuda, launcher
+from convprof.kernel import (
+    ELEMENTS,
+    Bound,
+    Built,
+    Config,
+    Operands,
+    Problem,
+    Target,
+    bind_scaled,
+    build_scaled,
+    compile_cuda,
+    launcher,
+    types_header,
+)
 
 from . import constants, tensor_maps
-from .plan import Plan, Tiling
+from .plan import ROW_BYTES, Plan, Tiling, is_aligned, is_pointwise
 from .tilings import ranked
 
 DEVICE = "cuda"
+FEATURES = ("epilogue", "view", "filter_scale")
+QUICK_CONFIGS = 6
 ARCHS = ("sm_90a",)
 
 _SOURCE = Path(__file__).with_name("hopper.cu")
@@ -31,10 +45,15 @@ def _unmet_need(problem: Problem, target: Target) -> str | None:
     if problem.op != "fprop" or problem.groups != 1 or problem.layout != "nhwc":
         return "dense 2D fprop, channels last"
     if problem.dtype not in constants.WGMMA:
-        return f"{' or '.join(constants.WGMMA)} inputs (got {problem.dtype})"
-    for name, channels, multiple in (("c", problem.c, 16 // ELEMENTS[problem.dtype].bytes), ("k", problem.k, 8)):
+        return f"inputs of one of {', '.join(constants.WGMMA)} (got {problem.dtype})"
+    size = ELEMENTS[problem.dtype].bytes
+    for name, channels, multiple in (("c", problem.c, 16 // size), ("k", problem.k, 8)):
         if channels % multiple:
             return f"{name} to be a multiple of {multiple} (got {channels})"
+    if not is_aligned(problem, "x", 16 // size):
+        return f"a view of x in multiples of {16 // size} elements"
+    if problem.view_of("x").device_offset and not is_pointwise(problem) and problem.c * size % ROW_BYTES:
+        return f"c to be a multiple of {ROW_BYTES // size} when x has a device offset (got {problem.c})"
     if max(problem.stride) > tensor_maps.LARGEST_STRIDE:
         return f"a stride of at most {tensor_maps.LARGEST_STRIDE}"
     lower, upper = tensor_maps.corners(problem)
@@ -48,20 +67,20 @@ def _unmet_need(problem: Problem, target: Target) -> str | None:
 
 def build(problem: Problem, config: Config, target: Target) -> Built:
     plan = Plan(problem, Tiling(**config), target)
-    binary = compile_cuda(_SOURCE, target, headers={"constants.cuh": constants.header(plan)})
-    return Built(plan, [binary], shared_bytes=plan.shared_bytes)
+    binary = compile_cuda(_SOURCE, target, headers={"constants.cuh": constants.header(plan), **types_header(problem)})
+    return build_scaled(Built(plan, [binary], shared_bytes=plan.shared_bytes), problem, target)
 
 
+@bind_scaled
 def bind(built: Built, operands: Operands) -> Bound:
     plan: Plan = built.state
-    problem, tiling, x, w, y = plan.problem, plan.tiling, operands.a, operands.b, operands.out
-    c, k, pixels_loaded = problem.c, problem.k, tiling.tile_m // tiling.cluster_n
+    tiling = plan.tiling
     if plan.is_pointwise:
-        x_map = tensor_maps.tiled(x, (c, plan.pixels, 1), (c, c), pixels_loaded)
+        x = tensor_maps.pixel_rows(operands.a, bool(operands.a_offset), tiling.tile_m)
     else:
-        x_map = tensor_maps.im2col(x, problem, pixels_loaded)
-    w_map = tensor_maps.tiled(w, (c, k, problem.taps), (problem.taps * c, c), tiling.tile_n // tiling.cluster_m)
-    y_map = tensor_maps.tiled(y, (k, plan.pixels, 1), (k, k), 16) if plan.is_staged else tensor_maps.UNUSED
-    arguments = [x_map, w_map, y_map, ctypes.c_void_p(y.pointer)]
+        x = tensor_maps.im2col(operands.a, plan.problem, tiling.tile_m)
+    y = tensor_maps.pixel_rows(operands.out, bool(operands.out_offset), 16) if plan.is_staged else tensor_maps.UNUSED
+    pointers = operands.pointers("out", "bias", "residual", "a_offset", "out_offset")
+    arguments = [x, tensor_maps.filter_rows(operands.b, tiling.tile_n), y, pointers]
     threads = (tiling.consumers + 1) * 128
     return Bound(launcher(built.binaries[0], "hopper_fprop", plan.grid, threads, arguments, plan.shared_bytes))

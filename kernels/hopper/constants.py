@@ -2,12 +2,13 @@
 
 from convprof.kernel import ELEMENTS
 
-from .plan import ROW_BYTES, Plan
+from .plan import ROW_BYTES, Plan, is_aligned
 
 # By input type: the end of the instruction's name, and its operands after the predicate.
 WGMMA = {
     "fp16": ("k16.f32.f16.f16", ", 1, 1, 0, 0"),
     "bf16": ("k16.f32.bf16.bf16", ", 1, 1, 0, 0"),
+    "int8": ("k32.s32.s8.s8", ""),
 }
 # By the number of consumers: registers of a producer thread and of a consumer thread, out of a block's 65,536.
 _REGISTERS = {2: (40, 232), 3: (32, 160)}
@@ -27,14 +28,16 @@ def header(plan: Plan) -> str:
     }
     values = {name: value for names, pair in pairs.items() for name, value in zip(names, pair, strict=True)}
     values |= {"C": problem.c, "K": problem.k, "POINTWISE": plan.is_pointwise}
+    values |= {f"{name.upper()}_MOVES": problem.view_of(name).device_offset for name in "xy"}
+    values["Y_PAIRS_ALIGNED"] = is_aligned(problem, "y", 2)
     values |= {name.upper(): getattr(tiling, name) for name in tiling.__slots__}
     values |= {
         name.upper(): getattr(plan, name) for name in ("pixels", "grid", "stages", "slots", "staging_at", "barriers_at")
     }
-    types = {"In": problem.dtype, "Out": problem.out_dtype, "Sum": ELEMENTS[problem.dtype].accumulator}
-    lines = [f"using {name} = {element};" for name, element in types.items()]
-    lines += [f"constexpr int {name} = {int(value)};" for name, value in values.items()]
-    lines.append(f"#define CLUSTER_DIMS {f'__cluster_dims__({tiling.cluster})' if tiling.cluster > 1 else ''}")
+    lines = [f"constexpr int {name} = {int(value)};" for name, value in values.items()]
+    _, _, row, pixel = problem.strides("y")
+    lines.append(f"constexpr i64 Y_PIXEL_STRIDE = {pixel}, Y_ROW_GAP = {row - problem.out_size[1] * pixel};")
+    lines.append(f"#define CLUSTER_DIMS {f'__cluster_dims__({tiling.split})' if tiling.split > 1 else ''}")
     # ptxas fits each instruction into the registers at launch, and beside three consumers those are only 128.
     width = min(tiling.tile_n, 128) if tiling.consumers == 3 else tiling.tile_n
     lines.append("__device__ inline void wgmma(Sum (&sums)[TILE_N / 2], u64 a, u64 b, int accumulate) {")

@@ -20,21 +20,35 @@ def corners(problem: Problem) -> tuple[list[int], list[int]]:
     return [-before for (before, _), _ in axes], [after - span + 1 for (_, after), span in axes]
 
 
-def tiled(tensor: Tensor, extents: Sequence[int], strides: Sequence[int], rows: int) -> bytes:
-    """Over [channel, row, layer]; `strides` are of the last two, in elements. A box has `rows` rows of one layer."""
+def pixel_rows(tensor: Tensor, moves: bool, rows: int) -> bytes:
+    """Over [channel, pixel, offset]. The last axis moves the whole tensor in steps of 16 bytes."""
+    n, channels, height, width = tensor.shape
+    step = 16 // ELEMENTS[tensor.dtype].bytes
+    return _tiled(tensor, (channels, n * height * width, 2**31 if moves else 1), (tensor.strides[3], step), rows)
+
+
+def filter_rows(w: Tensor, rows: int) -> bytes:
+    """Over [channel, filter, tap]."""
+    k, c, r, s = w.shape
+    return _tiled(w, (c, k, r * s), (w.strides[0], c), rows)
+
+
+def im2col(x: Tensor, problem: Problem, pixels: int) -> bytes:
+    """It has no axis to spare, so a device offset is added to the channel, and no tail of channels is cut off."""
+    from cuda.bindings import driver as cu
+
+    (n, c, h, w), (n_stride, _, h_stride, w_stride) = x.shape, x.strides
+    extents = (2**31 if problem.view_of("x").device_offset else c, w, h, n)
+    box = [*corners(problem), ROW_BYTES // ELEMENTS[x.dtype].bytes, pixels]
+    steps = (1, *problem.stride[::-1], 1)
+    return _encode(cu.cuTensorMapEncodeIm2col, x, extents, (w_stride, h_stride, n_stride), box, steps)
+
+
+def _tiled(tensor: Tensor, extents: Sequence[int], strides: Sequence[int], rows: int) -> bytes:
     from cuda.bindings import driver as cu
 
     box = [cu.cuuint32_t(each) for each in (ROW_BYTES // ELEMENTS[tensor.dtype].bytes, rows, 1)]
     return _encode(cu.cuTensorMapEncodeTiled, tensor, extents, strides, [box], (1, 1, 1))
-
-
-def im2col(x: Tensor, problem: Problem, pixels: int) -> bytes:
-    from cuda.bindings import driver as cu
-
-    (n, c, h, w), (n_stride, _, h_stride, w_stride) = x.shape, x.strides
-    box = [*corners(problem), ROW_BYTES // ELEMENTS[x.dtype].bytes, pixels]
-    steps = (1, *problem.stride[::-1], 1)
-    return _encode(cu.cuTensorMapEncodeIm2col, x, (c, w, h, n), (w_stride, h_stride, n_stride), box, steps)
 
 
 def _encode(

@@ -12,7 +12,17 @@ _COOPERATIVE = [(192, 256, 3), (128, 256, 2), (256, 128, 2), (192, 128, 3), (128
 _PINGPONG = [(192, 128), (128, 128), (64, 256), (256, 64), (128, 64), (64, 128), (64, 64)]
 _SINGLE = [(64, 128), (64, 64), (64, 32), (64, 16)]
 _SPLITS = (2, 4, 8)
-_SMALLEST_SHARED_TILE = 128 * 128
+_FEWEST_STAGES_BESIDE_FILTERS = 3
+
+# Fitted to the times of all tilings on ResNet-50 at n=1 and n=128, on an H200. Rates are in bytes or outputs a clock.
+_SM_FETCH_RATE = 175
+_GPU_FETCH_RATE = 10_500
+_MEMORY_RATE = 2250
+_STORE_RATE = {True: 17, False: 5}  # by whether the output is staged
+_WGMMA_SLOWDOWN = 1.17
+_STEP_CLOCKS = 220
+_SPLIT_CLOCKS = 950
+_USABLE_BY_LARGE_CLUSTERS = 0.91  # of the SMs: a cluster cannot span two GPCs, so the rest wait for a second wave
 
 
 def ranked(problem: Problem, target: Target) -> list[Tiling]:
@@ -21,10 +31,9 @@ def ranked(problem: Problem, target: Target) -> list[Tiling]:
 
 
 def _every_tiling() -> Iterator[Tiling]:
-    for tiling in [*(Tiling(*each) for each in _COOPERATIVE), *(Tiling(*each, 2, pingpong=True) for each in _PINGPONG)]:
-        yield tiling
-        if tiling.tile_m * tiling.tile_n >= _SMALLEST_SHARED_TILE:
-            yield from (replace(tiling, cluster_m=2), replace(tiling, cluster_n=2))
+    yield from (Tiling(*each) for each in _COOPERATIVE)
+    for tiling in (Tiling(*each, 2, pingpong=True) for each in _PINGPONG):
+        yield from (tiling, replace(tiling, resident=True))
     for tile in _SINGLE:
         yield from (Tiling(*tile, 1, split=split) for split in (1, *_SPLITS))
     for tile in ((128, 128), (128, 64)):
@@ -33,25 +42,35 @@ def _every_tiling() -> Iterator[Tiling]:
 
 def _is_sensible(plan: Plan) -> bool:
     tiling, k, sms = plan.tiling, plan.problem.k, plan.target.sm_count
-    if tiling.tile_n * tiling.cluster_n >= 2 * max(k, 16) or tiling.tile_m * tiling.cluster_m >= 2 * max(
-        plan.pixels, 64
-    ):
+    if tiling.tile_n >= 2 * max(k, 16) or tiling.tile_m >= 2 * max(plan.pixels, 64):
         return False
+    if tiling.sums_per_thread > 128 and not plan.is_light:
+        return False  # no registers are left for the work on its outputs
     if tiling.split > 1:
         return plan.steps >= 2 * tiling.split and plan.grid <= sms
     if tiling.consumers == 1:
         return plan.turns <= 2 or k <= 32
+    if tiling.resident:
+        return plan.tiles_across <= sms and plan.turns > 2 and plan.stages >= _FEWEST_STAGES_BESIDE_FILTERS
     if tiling.pingpong:
         return plan.turns > 1
-    return plan.grid >= sms // (2 if tiling.cluster > 1 else 8)
+    return plan.grid >= sms // 8
 
 
 def _estimate_clocks(plan: Plan) -> float:
     tiling = plan.tiling
-    multiply = tiling.tile_m / 64 * max(2 * tiling.tile_n, 64 + tiling.tile_n)
-    fetched = (tiling.tile_m / tiling.cluster_n + tiling.tile_n / tiling.cluster_m) * ROW_BYTES
-    fetch = fetched / min(56, 4700 / plan.grid)
-    loop = ceil(plan.steps / tiling.split) * max(multiply, fetch)
-    store = 300 + tiling.tile_m * tiling.tile_n / 20
-    busy = plan.turns * max(loop, store) + store if tiling.pingpong else plan.turns * (loop + store)
-    return busy + 800 * (tiling.split > 1) + 300 * (tiling.cluster > 1)
+    # Narrow tiles are held back by reading shared memory, not by the tensor cores.
+    multiply = _WGMMA_SLOWDOWN * tiling.tile_m / 64 * max(2 * tiling.tile_n, 64 + tiling.tile_n)
+    fetched = (tiling.tile_m + tiling.tile_n / (plan.turns if tiling.resident else 1)) * ROW_BYTES
+    fetch = fetched / min(_SM_FETCH_RATE, _GPU_FETCH_RATE / plan.grid)
+    loop = ceil(plan.steps / tiling.split) * _overlapped(multiply, fetch, _STEP_CLOCKS)
+    store = tiling.tile_m * tiling.tile_n / _STORE_RATE[plan.is_staged]
+    busy = plan.turns * max(loop, store) if tiling.pingpong else plan.turns * (loop + store) - store
+    if tiling.split > 2 and plan.grid > _USABLE_BY_LARGE_CLUSTERS * plan.target.sm_count:
+        busy *= 3
+    return fetch + _overlapped(busy, plan.problem.bytes / _MEMORY_RATE) + store + _SPLIT_CLOCKS * (tiling.split > 1)
+
+
+def _overlapped(*clocks: float) -> float:
+    """A little over the longest of things that happen at once."""
+    return float(sum(each**4 for each in clocks) ** 0.25)

@@ -33,41 +33,27 @@ __device__ inline void mbarrier_wait(u32 barrier, u32 phase) {
       "r"(barrier), "r"(phase));
 }
 __device__ inline void mbarrier_arrive(u32 barrier) { PTX("mbarrier.arrive.shared::cta.b64 _, [%0];", "r"(barrier)); }
-__device__ inline void mbarrier_arrive_in_cluster(u32 barrier) {
-  PTX("mbarrier.arrive.shared::cluster.b64 _, [%0];", "r"(barrier));
-}
 __device__ inline void mbarrier_expect(u32 barrier, u32 bytes) {
   PTX("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", "r"(barrier), "r"(bytes));
 }
-__device__ inline void fence_mbarrier_init() { PTX("fence.mbarrier_init.release.cluster;"); }
 
 // Lets the copy engine see what this thread has written to shared memory.
 __device__ inline void fence_async_proxy() { PTX("fence.proxy.async.shared::cta;"); }
 
-// The copy engine. With BLOCKS > 1 a load lands in that many blocks of the cluster, and signals each one's barrier.
+// The copy engine
 
 __device__ inline void prefetch(const TensorMap* map) { PTX("prefetch.tensormap [%0];", "l"(map)); }
 
-#define TMA_LOAD(rank, mode) "cp.async.bulk.tensor." rank ".shared::cluster.global" mode ".mbarrier::complete_tx::bytes"
-#define TMA_TARGET(blocks) "r"(to), "l"(map), "r"(barrier), "h"(u16((1 << blocks) - 1))
-
-template <int BLOCKS> __device__ inline void load_tile(u32 to, const TensorMap* map, u32 barrier, int x, int y, int z) {
-  if constexpr (BLOCKS == 1)
-    PTX(TMA_LOAD("3d", "") " [%0], [%1, {%4, %5, %6}], [%2];", TMA_TARGET(BLOCKS), "r"(x), "r"(y), "r"(z));
-  else
-    PTX(TMA_LOAD("3d", "") ".multicast::cluster [%0], [%1, {%4, %5, %6}], [%2], %3;", TMA_TARGET(BLOCKS), "r"(x), "r"(y),
-        "r"(z));
+__device__ inline void load_tile(u32 to, const TensorMap* map, u32 barrier, int x, int y, int z) {
+  PTX("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];",
+      "r"(to), "l"(map), "r"(barrier), "r"(x), "r"(y), "r"(z));
 }
 
 // Walks on from this pixel across rows and images, and fills the padding with zeros.
-template <int BLOCKS>
 __device__ inline void load_im2col(u32 to, const TensorMap* map, u32 barrier, int c, int w, int h, int n, u16 dw, u16 dh) {
-  if constexpr (BLOCKS == 1)
-    PTX(TMA_LOAD("4d", ".im2col") " [%0], [%1, {%4, %5, %6, %7}], [%2], {%8, %9};", TMA_TARGET(BLOCKS), "r"(c), "r"(w),
-        "r"(h), "r"(n), "h"(dw), "h"(dh));
-  else
-    PTX(TMA_LOAD("4d", ".im2col") ".multicast::cluster [%0], [%1, {%4, %5, %6, %7}], [%2], {%8, %9}, %3;",
-        TMA_TARGET(BLOCKS), "r"(c), "r"(w), "r"(h), "r"(n), "h"(dw), "h"(dh));
+  PTX("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};",
+      "r"(to), "l"(map), "r"(barrier), "r"(c), "r"(w), "r"(h), "r"(n), "h"(dw), "h"(dh));
 }
 
 __device__ inline void store_tile(const TensorMap* map, u32 from, int x, int y, int z) {

@@ -1,13 +1,27 @@
 """The CPU kernel: im2col on BLAS, a tile of output pixels at a time, in bounded memory."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from math import prod
 from typing import Any
 
 import numpy as np
-from convprof.kernel import ELEMENTS, Bound, Built, Config, Operands, Problem, Target, Tensor, as_array, numpy_dtype
+from convprof.kernel import (
+    ELEMENTS,
+    Bound,
+    Built,
+    Config,
+    Operands,
+    Problem,
+    Target,
+    Tensor,
+    as_array,
+    evaluate,
+    numpy_dtype,
+)
 
 DEVICE = "cpu"
+FEATURES = ("epilogue", "view", "filter_scale")
 
 Array = Any
 _TILE_ELEMENTS = 1 << 20
@@ -18,18 +32,37 @@ def configs(problem: Problem, target: Target) -> Sequence[Config]:
 
 
 def build(problem: Problem, config: Config, target: Target) -> Built:
-    return Built(problem)
+    filter_bytes = prod(problem.shape("w")) * ELEMENTS[problem.dtype].bytes
+    return Built(problem, prepared_bytes=filter_bytes if problem.filter_scale else 0)
 
 
 def bind(built: Built, operands: Operands) -> Bound:
-    problem = built.state
-    a, b, out = (_channels_last(tensor) for tensor in (operands.a, operands.b, operands.out))
-    convolve = _wgrad if problem.op == "wgrad" else _gather_and_multiply
-    return Bound(lambda stream: convolve(problem, a, b, out))
+    problem: Problem = built.state
+    filters = replace(operands.b, pointer=operands.prepared) if operands.scales else operands.b
+    terms = {name: _channels_last(tensor) for name in ("bias", "residual") if (tensor := getattr(operands, name))}
+
+    def prepare(stream: int) -> None:
+        assert operands.scales
+        scales = as_array(operands.scales).reshape(-1, *[1] * (problem.rank + 1))
+        product = _channels_last(operands.b).astype(numpy_dtype(problem.math_dtype)) * scales
+        _channels_last(filters)[...] = _rounded(product, problem.dtype)
+
+    def launch(stream: int) -> None:
+        a, b = _channels_last(operands.a, operands.a_offset), _channels_last(filters, operands.b_offset)
+        out = _channels_last(operands.out, operands.out_offset)
+        if problem.op == "wgrad":
+            _wgrad(problem, a, b, out)
+        else:
+            _gather_and_multiply(problem, a, b, out, terms)
+
+    return Bound(launch, prepare if operands.scales else None)
 
 
-def _channels_last(tensor: Tensor) -> Array:
-    return np.moveaxis(as_array(tensor).view(numpy_dtype(tensor.dtype)), 1, -1)
+def _channels_last(tensor: Tensor, offset: Tensor | None = None) -> Array:
+    if offset:
+        tensor = replace(tensor, pointer=tensor.pointer + int(as_array(offset)[0]))
+    array = as_array(tensor).view(numpy_dtype(tensor.dtype))
+    return np.moveaxis(array, 1, -1) if array.ndim > 1 else array
 
 
 def _sum_type(problem: Problem) -> type:
@@ -37,14 +70,19 @@ def _sum_type(problem: Problem) -> type:
     return np.float32 if ELEMENTS[problem.dtype].accumulator == "fp32" else np.float64
 
 
-def _gather_and_multiply(problem: Problem, source: Array, w: Array, out: Array) -> None:
+def _gather_and_multiply(problem: Problem, source: Array, w: Array, out: Array, terms: dict[str, Array]) -> None:
     """fprop gathers from x; dgrad gathers from dy, with the filter's two channel axes swapped."""
     filters = w.astype(_sum_type(problem)).reshape(problem.groups, -1, problem.taps, w.shape[-1])
     filters = filters.transpose((0, 2, 3, 1) if problem.op == "fprop" else (0, 2, 1, 3))
     filters = filters.reshape(problem.groups, -1, filters.shape[-1])
     for pixels in _tiles(problem, out):
-        sums = _patches(problem, source, pixels) @ filters
-        out[pixels] = _rounded(sums.transpose(1, 0, 2).reshape(len(pixels[0]), -1), problem.out_dtype)
+        sums = (_patches(problem, source, pixels) @ filters).transpose(1, 0, 2).reshape(len(pixels[0]), -1)
+        if problem.epilogue:
+            values = {"acc": sums} | {name: term[pixels] if term.ndim > 1 else term for name, term in terms.items()}
+            math = numpy_dtype(problem.math_dtype)
+            with np.errstate(all="ignore"):
+                sums = evaluate(np, problem.epilogue.tree, {name: each.astype(math) for name, each in values.items()})
+        out[pixels] = _rounded(sums, problem.out_dtype)
 
 
 def _wgrad(problem: Problem, x: Array, dy: Array, dw: Array) -> None:
@@ -85,8 +123,8 @@ def _patches(problem: Problem, source: Array, pixels: tuple[Array, ...]) -> Arra
 def _rounded(values: Array, dtype: str) -> Array:
     element = ELEMENTS[dtype]
     if element.is_integer:
-        values = np.rint(values)
+        values = np.rint(values, dtype="float64")
     if element.is_integer or element.bytes == 1:
         values = values.clip(-element.largest - element.is_integer, element.largest)
-    with np.errstate(over="ignore"):
+    with np.errstate(all="ignore"):
         return values.astype(numpy_dtype(dtype))

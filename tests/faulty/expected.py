@@ -52,3 +52,13 @@ def outcomes(cases, expected):
         part, reason = expected[case["kernel"]][1], case["reason"] or ""
         found[case["kernel"]] = (case["status"], part if part and part in reason else reason)
     return found
+
+
+# Each of these has a problem of its own, with the feature that it gets wrong.
+IN_FEATURES = {
+    "does_not_saturate": ("dtype=int8 out_dtype=int8 epilogue={alpha:0.001}", "outputs off"),
+    "writes_into_gap": ("view.y.channels=16", "wrote outside the view of its output y"),
+    "bakes_in_offset": ("view.y.device_offset=true", "is the device offset read at every launch?"),
+    "scales_in_place": ("filter_scale=true", "changed its input w"),
+    "drops_bias": ("epilogue={bias:true,activation:relu}", "outputs off"),
+}

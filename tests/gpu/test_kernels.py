@@ -61,20 +61,36 @@ def test_every_hopper_config_passes_the_dense_edge_problems(run_cases, hopper):
 def test_every_hopper_config_passes_random_problems(run_cases, hopper):
     result = run_cases(*dense_problems(seed=1, count=12), "--kernel", "hopper", "--tune", "full", "--check-only")
     assert (troubles(result), result.exit_code) == ([], 0)
-    for key in ("pingpong", "cluster_m", "cluster_n", "split"):
+    for key in ("pingpong", "resident", "split"):
         assert len({case["config"][key] for case in result.cases}) > 1
 
 
-def test_cudnn_passes_the_edge_problems_that_it_takes(run_cases):
-    result = run_cases("edge", "--kernel", "cudnn", "--check-only")
+def test_every_hopper_config_passes_the_fused_problems_that_it_takes(run_cases, hopper):
+    result = run_cases("fused", "--kernel", "hopper", "--tune", "full", "--check-only")
+    assert [trouble for trouble in troubles(result) if trouble[3] != "unsupported"] == []
+    assert all(case["status"] == "ok" for case in result.cases if case["name"].startswith(("dense.", "many.")))
+
+
+def test_cudnn_runs_all_three_ops(run_cases):
+    result = run_cases("n=2 c=16 size=13x11 k=24 filter=3x2 stride=2x1 pad=1x2 op=all", "--kernel", "cudnn")
     assert result.exit_code == 0, result.stdout
     assert {case["op"] for case in result.cases if case["status"] == "ok"} == {"fprop", "dgrad", "wgrad"}
+
+
+def test_cudnn_fuses_an_epilogue(run_cases):
+    problem = "n=2 c=64 size=14 k=64 filter=3 pad=1 epilogue={bias:true,activation:relu}"
+    (case,) = run_cases(problem, "--kernel", "cudnn", "--tune", "off").cases
+    assert case["status"] == "ok", case["reason"]
 
 
 def test_a_timed_case_records_how_it_was_timed(run_cases):
     result = run_cases("n=8 c=64 size=28 k=64 filter=3 pad=1", "--kernel", "direct", "--repeat", 2)
     (case,) = result.cases
     assert (case["status"], case["timer"], case["cache"]) == ("ok", "graph", "cold")
+    assert [(launch["name"], launch["grid"]) for launch in case["launches"]] == [
+        ("tiled", [98, 2, 1]),
+        ("reduce", [1568, 1, 1]),
+    ]
 
 
 def test_tensors_of_over_two_billion_elements(run_cases, hopper):
@@ -86,12 +102,12 @@ def test_tensors_of_over_two_billion_elements(run_cases, hopper):
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize(
     ("kernel", "sources"),
-    [("direct", ["edge"]), ("hopper", ["edge", "n=37 c=136 size=29x27 k=328 filter=3 pad=1"])],
+    [("direct", ["edge", "fused"]), ("hopper", ["edge", "fused", "n=37 c=136 size=29x27 k=328 filter=3 pad=1"])],
     ids=["direct", "hopper"],
 )
 def test_memcheck_is_clean(kernel, sources, tmp_path, hopper):
     run = ["run", *sources, "--kernel", kernel, "--tune", "full", "--check-only", "-o", tmp_path / "run.jsonl"]
-    ours = [f"--kernel-name=kns={name}" for name in ("hopper_", "tiled", "single", "reduce")]
+    ours = [f"--kernel-name=kns={name}" for name in ("hopper_", "tiled", "single", "reduce", "fold_scales")]
     sanitizer = ["compute-sanitizer", "--target-processes=all", "--report-api-errors=no", "--error-exitcode=9", *ours]
     done = subprocess.run(
         [*sanitizer, sys.executable, "-m", "convprof", *run], cwd=ROOT, capture_output=True, text=True

@@ -1,0 +1,66 @@
+"""Runs a function of PyTorch tensors on the harness's operands and stream."""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+from convprof.kernel.arrays import span_bytes
+from convprof.kernel.contract import Bound, Tensor
+
+
+def as_torch(tensor: Tensor) -> Any:
+    """A zero-copy PyTorch tensor."""
+    import torch
+
+    size = span_bytes(tensor)
+    if tensor.device == "cpu":
+        raw = torch.frombuffer((ctypes.c_char * size).from_address(tensor.pointer), dtype=torch.uint8)
+    else:
+        interface = {"shape": (size,), "typestr": "|u1", "data": (tensor.pointer, False), "version": 2}
+        raw = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface))
+    return raw.view(getattr(torch, tensor.numpy_name)).as_strided(tensor.shape, tensor.strides)
+
+
+class TorchCalls:
+    """Binds the calls of one case. Keep it for as long as they are in use: it owns the memory that they capture."""
+
+    def __init__(self) -> None:
+        self._pool: Any = None
+
+    def bind(self, call: Callable[[], Any], out: Any) -> Bound:
+        """`call` fills the tensor `out`, or returns its result, which is then copied only to be checked."""
+        result: Any = None
+        last_stream = 0
+
+        def launch(stream: int) -> None:
+            nonlocal result, last_stream
+            with self._scope(out, stream):
+                result, last_stream = call(), stream
+
+        def collect() -> None:
+            if result is None or result is out:
+                return
+            found = (tuple(getattr(result, "shape", ())), getattr(result, "dtype", type(result)))
+            if found != (wanted := (tuple(out.shape), out.dtype)):
+                raise ValueError(
+                    f"returned {found[1]} {list(found[0])}, and the output is {wanted[1]} {list(wanted[0])}"
+                )
+            with self._scope(out, last_stream):
+                out.copy_(result)
+
+        return Bound(launch, collect=collect)
+
+    @contextmanager
+    def _scope(self, out: Any, stream: int) -> Iterator[None]:
+        import torch
+
+        with ExitStack() as stack:
+            if out.is_cuda:
+                stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(stream, out.device)))
+                self._pool = self._pool or torch.cuda.MemPool()
+                if torch.cuda.is_current_stream_capturing():
+                    # The graph goes on using its temporaries, and PyTorch empties its shared cache at will.
+                    stack.enter_context(torch.cuda.use_mem_pool(self._pool, out.device))
+            yield

@@ -1,0 +1,40 @@
+// From a finished sum to the stored output, and from an operand's address to its place at launch.
+// problem_types.cuh comes from convprof.kernel.types_header.
+#pragma once
+#include "elements.cuh"
+#include "problem_types.cuh"
+
+namespace fn {
+__device__ inline Math neg(Math x) { return -x; }
+__device__ inline Math min(Math a, Math b) { return ::min(a, b); }
+__device__ inline Math max(Math a, Math b) { return ::max(a, b); }
+__device__ inline Math clamp(Math x, Math low, Math high) { return min(max(x, low), high); }
+__device__ inline Math abs(Math x) { return ::fabs(x); }
+__device__ inline Math exp(Math x) { return ::exp(x); }
+__device__ inline Math log(Math x) { return ::log(x); }
+__device__ inline Math sqrt(Math x) { return ::sqrt(x); }
+__device__ inline Math round(Math x) { return ::rint(x); }
+__device__ inline Math floor(Math x) { return ::floor(x); }
+__device__ inline Math tanh(Math x) { return ::tanh(x); }
+__device__ inline Math relu(Math x) { return max(x, 0); }
+__device__ inline Math relu6(Math x) { return clamp(x, 0, 6); }
+__device__ inline Math gelu(Math x) { return Math(0.5) * x * (1 + ::erf(x * Math(0.70710678118654752))); }
+__device__ inline Math sigmoid(Math x) {
+  return is_same<Math, float> ? __fdividef(1, 1 + exp(-x)) : 1 / (1 + exp(-x));
+}
+__device__ inline Math silu(Math x) { return x * sigmoid(x); }
+}  // namespace fn
+
+// The epilogue less a last ReLU, which `pack` can do for nothing.
+__device__ inline Math before_relu(Math acc, Math bias, Math residual) { return EPILOGUE_BEFORE_RELU; }
+
+__device__ inline Out finish(Sum sum, Math bias, Math residual) {
+  if constexpr (!HAS_EPILOGUE) return narrow<Out>(sum);
+  const Math value = before_relu(Math(sum), bias, residual);
+  return narrow<Out>(ENDS_IN_RELU ? fn::relu(value) : value);
+}
+
+// `offset` is null, or where a view's device offset lies.
+template <class T> __device__ inline T* moved(T* pointer, const i64* offset) {
+  return offset ? reinterpret_cast<T*>(reinterpret_cast<u64>(pointer) + *offset) : pointer;
+}

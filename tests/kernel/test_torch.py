@@ -1,0 +1,44 @@
+"""PyTorch as a peer, and kernels that take its tensors."""
+
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("torch")
+
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+@on_each_device
+def test_the_peer_passes_in_true_fp32(run_cases, device):
+    window = "n=2 c=16 size=13x11 k=24 filter=3x2 stride=2x1 pad=1:0x2:1 dtype=fp32 op=all layout=nhwc,nchw"
+    result = run_cases(window, "c=8 size=[19] k=8 groups=8 filter=4 pad=causal dtype=fp32", "--kernel", "torch")
+    assert [(case["name"], case["reason"]) for case in result.cases if case["status"] != "ok"] == []
+    searches = {case["config"]["search"] for case in result.cases}
+    assert searches == ({False, True} if device == "cuda" else {False})
+    assert {case["timer"] for case in result.cases} == {"graph" if device == "cuda" else "clock"}
+
+
+@on_each_device
+def test_a_kernel_may_fill_its_output_or_return_a_result(run_cases, write, device):
+    bodies = {
+        "fills": "y.copy_(torch.conv2d(x, w))",
+        "returns": "return torch.conv2d(x, w)",
+        "flips": "return torch.conv2d(x, w.flip(2))",
+        "crops": "return torch.conv2d(x, w)[:, 1:]",
+    }
+    head = f'import torch\nDEVICE = "{device}"\nARRAYS = "torch"\ndef run(problem, x, w, y):\n    '
+    arguments = [word for name, body in bodies.items() for word in ("--kernel", write(f"{name}.py", head + body))]
+    result = run_cases("n=2 c=8 size=9 k=8 filter=3 dtype=fp64", *arguments)
+    assert result.statuses == {"fills": "ok", "returns": "ok", "flips": "wrong", "crops": "crashed"}, result.stdout
+    assert "returned torch.float64 [2, 7, 7, 7]" in result.stdout
+
+
+@pytest.mark.gpu
+def test_the_triton_example(run_cases):
+    pytest.importorskip("triton")
+    example = Path(__file__).parents[2] / "examples" / "triton_conv.py"
+    result = run_cases(
+        "n=3 c=40 size=17x13 k=72 filter=3x2 stride=2x1 pad=1:0x2:1 dtype=fp16,bf16", "--kernel", example
+    )
+    assert [(case["status"], case["timer"]) for case in result.cases] == [("ok", "graph")] * 2, result.stdout
