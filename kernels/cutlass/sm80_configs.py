@@ -108,7 +108,9 @@ def _tilings(problem: Problem) -> tuple[_Tiling, ...]:
 
 def _iterators(problem: Problem) -> list[str]:
     unmasked = problem.op != "wgrad" and max(problem.filter) > _MOST_MASKED_TAPS
-    general = "analytic" if unmasked or (problem.rank == 3 and is_strided_dgrad(problem)) else "optimized"
+    # Where one vector of x spans several taps, the optimized wgrad iterator steps to the next as if undilated.
+    missteps = problem.op == "wgrad" and max(problem.dilation) > 1 and problem.c % vector(problem.dtype) != 0
+    general = "analytic" if unmasked or missteps or (problem.rank == 3 and is_strided_dgrad(problem)) else "optimized"
     if problem.op != "fprop" or problem.rank == 3 or problem.groups > 1 or problem.dtype == "fp32":
         return [general]
     if problem.c <= vector(problem.dtype):
