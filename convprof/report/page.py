@@ -46,7 +46,7 @@ def render_page(setups: Sequence[Setup], gallery: Gallery, palette: Palette) -> 
             setup,
             len(failures(setup.cases)),
             list(caveats(setup)),
-            remarks(setup.standings, setup.labels),
+            remarks(setup.standings, setup.labels, setup.header.machine.sm_count),
             kernel_table(setup),
             problem_table(setup),
             pictures,
