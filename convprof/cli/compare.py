@@ -10,7 +10,7 @@ from convprof.errors import Exit, InputError
 
 @click.command(short_help="Give verdicts from two stored runs.")
 @click.argument("base", type=click.Path(path_type=Path, readable=False))
-@click.argument("new", type=click.Path(path_type=Path, readable=False))
+@click.argument("new", required=False, type=click.Path(path_type=Path, readable=False))
 @verdict_options(default_threshold="5 for runs made with --repeat, else 15")
 @click.option(
     "--kernel",
@@ -20,35 +20,43 @@ from convprof.errors import Exit, InputError
     help="Compare only kernel OLD of BASE with kernel NEW of NEW. Repeatable.",
 )
 @click.option("--best", is_flag=True, help="Compare each problem's fastest kernel, whatever its name.")
+@click.option("--device", metavar="OLD=NEW|NAME", help="Compare only these device models; part of a name will do.")
 def compare(
     base: Path,
-    new: Path,
+    new: Path | None,
     threshold: float | None,
     output_format: str,
     junit: Path | None,
     strict: bool,
     kernels: tuple[str, ...],
     best: bool,
+    device: str | None,
 ) -> Exit:
     """Compare each kernel's best config on each problem in the runs BASE and NEW, worst first.
 
+    With BASE alone, compare the device models of that run, as `run --each-gpu-model` writes it.
     Across device models or timing modes this is a comparison and not a check: only broken cases fail.
 
     Exit status: 0 fine; 1 a case regressed, broke or went missing; 2 bad input; 3 nothing was decided.
     """
     from convprof.report.sides import read_sides
     from convprof.results.comparing import compare_sides
+    from convprof.results.model_sides import model_sides
     from convprof.results.run_file import collector_paused
 
     pairs = [_pair(text) for text in kernels]
-    protect_runs(junit, (base, new))
+    models = None if device is None else _pair(device, "--device", "A100=H100")
+    protect_runs(junit, (base, new or base))
     with collector_paused():
-        comparison = compare_sides(*read_sides(base, new), threshold, pairs, best)
+        sides = read_sides(base, new or base)
+        if models or not new:
+            sides = model_sides(*sides, models)
+        comparison = compare_sides(*sides, threshold, pairs, best)
         return deliver(comparison, "compare", output_format, junit, strict)
 
 
-def _pair(text: str) -> tuple[str, str]:
+def _pair(text: str, option: str = "--kernel", example: str = "cudnn=hopper") -> tuple[str, str]:
     old, equals, new = text.partition("=")
     if not old or (equals and not new):
-        raise InputError(f"--kernel {text}: expected a name or OLD=NEW, such as cudnn=hopper")
+        raise InputError(f"{option} {text}: expected a name or OLD=NEW, such as {example}")
     return old, new or old

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import closing
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,6 +11,7 @@ import click
 
 from convprof.cli.measuring import config_options, introduce, kernel_option, timing_options
 from convprof.cli.sources import source_options
+from convprof.cli.spreading import Devices, Placement, Shard, open_devices, spreading_options
 from convprof.errors import Exit, InputError
 from convprof.text import notice
 
@@ -17,7 +19,10 @@ if TYPE_CHECKING:
     from collections.abc import Sequence
 
     from convprof.kernel.catalog import KernelRef
-    from convprof.results.run_file import Run
+    from convprof.measure.runner import Plan
+    from convprof.results.case_index import CaseIndex
+    from convprof.results.header import Header, Settings
+    from convprof.results.tally import Tally
 
 
 @click.command(short_help="Build, check and time kernels on problems.")
@@ -25,6 +30,7 @@ if TYPE_CHECKING:
 @kernel_option
 @config_options
 @timing_options
+@spreading_options
 @click.option("--repeat", type=click.IntRange(1), default=1, metavar="N", help="Measure in N fresh processes.")
 @click.option("--check-only", is_flag=True, help="Check, and do not time.")
 @click.option(
@@ -44,6 +50,9 @@ def run(
     device: str,
     timeout: float,
     budget: float | None,
+    cluster: str | None,
+    each_gpu_model: bool,
+    shard: Shard | None,
     repeat: int,
     output: Path | None,
     resume: bool,
@@ -56,51 +65,101 @@ def run(
     A SOURCE is a problem file, a shipped set (smoke, resnet50), - for standard input, or a problem
     such as "n=8 c=64 size=56x56 k=64 filter=3 pad=1".
 
-    Exit status: 0 fine; 1 a case failed; 2 bad input; 3 nothing ran, or the budget ran out.
+    Exit status: 0 fine; 1 a case failed; 2 bad input; 3 nothing ran, the budget ran out, or every device was lost.
     """
+    from dataclasses import replace
+
     from convprof.cli.progress import progress
     from convprof.kernel.catalog import select
+    from convprof.measure.ledger import Ledger
     from convprof.measure.provenance import make_header, require_same_conditions
-    from convprof.measure.runner import Runner
-    from convprof.measure.supervisor import BudgetSpent, Supervisor
+    from convprof.measure.runner import Plan
     from convprof.problems.sources import load_problems
-    from convprof.report.junit import write_run_junit
-    from convprof.report.summary import write_summary
+    from convprof.results.agreement import joined
+    from convprof.results.case_index import CaseIndex
     from convprof.results.header import Settings
-    from convprof.results.run_file import RunWriter, read_run
+    from convprof.results.run_file import RunWriter
+    from convprof.results.tally import tally
 
     path = _output_path(output, resume, force, junit)
     problems, refs, settings = load_problems(sources, overrides, patterns), select(kernels), Settings(**options)
-    stored = read_run(path) if resume and path.exists() else None
-    finished = True
-    with Supervisor(device, refs, timeout, budget) as supervisor:
-        introduce(supervisor, device)
-        if not supervisor.kernels:
-            notice(f"none of those kernels can run on {supervisor.machine.device}; convprof doctor says what can")
-            return Exit.NOTHING_RAN
-        header = make_header(supervisor, settings, arguments)
-        if stored:
-            require_same_conditions(path, stored.header, header)
-        runner = Runner(supervisor, settings, repeat, stored.cases if stored else ())
-        resuming = f"to continue, run the same command with -o {path} --resume"
-        with RunWriter.append_to(path) if stored else RunWriter.create(path, header, force) as writer:
-            try:
-                with progress(len(problems) * repeat) as starting:
-                    for case in runner.cases(problems, lambda problem: starting(problem.name)):
-                        writer.write(case)
-            except BudgetSpent:
-                notice(f"the budget of {budget:g} s ran out; {resuming}")
-                finished = False
-            except KeyboardInterrupt:
-                notice(resuming)
-                raise
-    result = read_run(path)
+    if shard:
+        problems = list(filter(shard.takes, problems))
+    with closing(CaseIndex()) as index:
+        stored = _index_stored(path, index) if resume and path.exists() else None
+        resumed = [machine.device for machine in stored.machines] if stored else []
+        with open_devices(Placement(device, cluster, each_gpu_model), refs, timeout, budget, resumed) as devices:
+            for supervisor in devices.supervisors:
+                introduce(supervisor, device)
+                if not supervisor.kernels:
+                    notice(
+                        f"none of those kernels can run on {supervisor.machine.device}; convprof doctor says what can"
+                    )
+                    return Exit.NOTHING_RAN
+            header = joined([make_header(supervisor, settings, arguments) for supervisor in devices.supervisors])
+            header = replace(header, shard=str(shard) if shard else None)
+            if stored:
+                require_same_conditions(path, stored, header)
+            writer = RunWriter.append_to(path) if stored else RunWriter.create(path, header, force)
+            with writer, progress(len(problems) * repeat * len(header.machines)) as starting:
+                finished = _measure(
+                    devices, Plan(problems, settings, repeat, Ledger(writer, index), starting), path, budget
+                )
+        counts = tally(index.problems())
+    for model in set(resumed) - {machine.device for machine in header.machines}:
+        if counts.problems.get(model, 0) < len(problems):
+            notice(f"no {model} took part, and its share of the run is unfinished")
+            finished = False
+    _print_results(path, counts, junit)
+    if shard and not problems:
+        notice(f"no problem falls in shard {shard}")
+        return Exit.OK
+    return _status(counts, refs, settings, finished)
+
+
+def _index_stored(path: Path, index: "CaseIndex") -> "Header":
+    from convprof.results.run_file import streamed_run
+
+    with streamed_run(path) as (header, cases):
+        for case in cases:
+            index.add(case)
+    return header
+
+
+def _measure(devices: Devices, plan: "Plan", path: Path, budget_s: float | None) -> bool:
+    """Whether all of it was done."""
+    from convprof.measure.fleet.scheduler import DevicesLost
+    from convprof.measure.supervisor import BudgetSpent
+
+    resuming = f"to continue, run the same command with -o {path} --resume"
+    try:
+        devices.run(plan)
+    except BudgetSpent:
+        notice(f"the budget of {budget_s:g} s ran out; {resuming}")
+        return False
+    except DevicesLost as models:
+        notice(f"no {models} is left; {resuming}")
+        return False
+    except KeyboardInterrupt:
+        notice(resuming)
+        raise
+    return True
+
+
+def _print_results(path: Path, counts: "Tally", junit: Path | None) -> None:
+    from convprof.report.junit import write_run_junit
+    from convprof.report.long_run import MOST_CASES_IN_FULL, write_tally
+    from convprof.report.summary import write_summary
+    from convprof.results.run_file import read_run
+
     if junit:
-        write_run_junit(result, junit)
-    write_summary(result, sys.stdout)
+        write_run_junit(read_run(path), junit)
+    if counts.cases > MOST_CASES_IN_FULL:
+        write_tally(counts, path, sys.stdout)
+    else:
+        write_summary(read_run(path), sys.stdout)
     sys.stdout.flush()
     notice(f"saved {path}")
-    return _status(result, refs, finished)
 
 
 def _output_path(output: Path | None, resume: bool, force: bool, junit: Path | None) -> Path:
@@ -121,20 +180,17 @@ def _output_path(output: Path | None, resume: bool, force: bool, junit: Path | N
     return output
 
 
-def _status(result: "Run", refs: "Sequence[KernelRef]", finished: bool) -> Exit:
-    from convprof.results.case import Status
-    from convprof.results.outcome import failures
-
-    if failures(result.cases):
+def _status(counts: "Tally", refs: "Sequence[KernelRef]", settings: "Settings", finished: bool) -> Exit:
+    if counts.failures:
         return Exit.FAILED
-    ran = {case.kernel for case in result.cases if case.status is Status.OK}
+    ran = counts.kernels_ok
     idle = [ref.name for ref in refs if not ref.groups and ref.name not in ran]
     if finished and (idle or not ran):
         notice(f"{', '.join(idle)} ran no problem" if idle else "nothing ran")
     if idle or not ran or not finished:
         return Exit.NOTHING_RAN
-    for key in result.header.settings.pinned:
-        if not any(key in case.config for case in result.cases):
+    for key in settings.pinned:
+        if key not in counts.config_keys:
             raise InputError(
                 f"--config {key} pinned nothing: no kernel here has that key (convprof show --all lists them)"
             )

@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import uuid
 from pathlib import Path
 
 from convprof.devices.device import Device
@@ -48,6 +49,16 @@ def gpu_count() -> int:
     count = ctypes.c_int()
     driver.cuDeviceGetCount(ctypes.byref(count))
     return count.value
+
+
+def gpu_uuid(index: int) -> str:
+    """As nvidia-smi -L shows it. Unlike the index, it is the same in every process and after a restart."""
+    driver, handle, raw = _driver(), ctypes.c_int(), ctypes.create_string_buffer(16)
+    if not driver or index >= gpu_count():
+        raise InputError(f"there is no GPU cuda:{index} here; check nvidia-smi, or pass --device cpu")
+    if status := driver.cuDeviceGet(ctypes.byref(handle), index) or driver.cuDeviceGetUuid_v2(raw, handle):
+        raise InputError(f"the NVIDIA driver cannot identify cuda:{index} (error {status}): check nvidia-smi")
+    return f"GPU-{uuid.UUID(bytes=raw.raw)}"
 
 
 def open_device(name: str) -> Device:

@@ -12,7 +12,7 @@ _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULT
 def hash_with_includes(text: bytes, folder: Path, include_dirs: Sequence[Path] = ()) -> str:
     """The same wherever the files lie. Headers that are not found here, the toolkit's, count by name only."""
     digest = hashlib.sha256(text)
-    pending = [(folder, name) for name in _included_names(text)]
+    pending = [(folder, name) for name in included_names(text)]
     looked_up, seen = set(), set()
     while pending:
         place = pending.pop()
@@ -30,11 +30,11 @@ def hash_with_includes(text: bytes, folder: Path, include_dirs: Sequence[Path] =
     return digest.hexdigest()
 
 
-def _included_names(text: bytes) -> list[str]:
+def included_names(text: bytes) -> list[str]:
     return [name.decode(errors="surrogateescape") for name in _INCLUDE.findall(text)]
 
 
 @lru_cache(maxsize=8192)
 def _scan(path: Path, _changed_ns: int, _size: int) -> tuple[bytes, list[str]]:
     text = path.read_bytes()
-    return hashlib.sha256(text).digest(), _included_names(text)
+    return hashlib.sha256(text).digest(), included_names(text)

@@ -20,7 +20,7 @@ from convprof.kernel.short_form import ShortForm
 from convprof.problems.problem import FEATURES
 
 _PREFIX = "_convprof_kernel_"
-_NATIVE_SUFFIXES = (".cu", ".cuh", ".h", ".hpp", ".c", ".cc", ".cpp")
+NATIVE_SUFFIXES = (".cu", ".cuh", ".h", ".hpp", ".c", ".cc", ".cpp")
 _QUICK_CONFIGS = 8
 _serials = count()
 _Result = TypeVar("_Result")
@@ -137,6 +137,6 @@ def _source_hash(package: str, entry: Path) -> str:
     """Of the modules that it loaded, and the C++ beside them with all its headers."""
     modules = (module for name, module in list(sys.modules.items()) if name.partition(".")[0] == package)
     files = {Path(module.__file__) for module in modules if getattr(module, "__file__", None) and module.__file__}
-    files.update(path for path in entry.parent.iterdir() if path.suffix in _NATIVE_SUFFIXES and path.is_file())
+    files.update(path for path in entry.parent.iterdir() if path.suffix in NATIVE_SUFFIXES and path.is_file())
     hashes = sorted(hash_with_includes(path.read_bytes(), path.parent) for path in files)
     return hashlib.sha256("".join(hashes).encode()).hexdigest()[:16]

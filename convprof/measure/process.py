@@ -9,6 +9,7 @@ import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Protocol
 
 import convprof
 
@@ -24,7 +25,17 @@ class WorkerEnded(Exception):
     """The message says how."""
 
 
+class Worker(Protocol):
+    """A worker process, here or on another machine."""
+
+    def send(self, message: object) -> None: ...
+    def receive(self, deadline: float) -> object: ...
+    def stop(self) -> None: ...
+
+
 class WorkerProcess:
+    """The system ends it along with the thread that started it."""
+
     def __init__(self, device: str) -> None:
         ours, theirs = socket.socketpair()
         with theirs:

@@ -3,13 +3,14 @@
 import shlex
 import subprocess
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from convprof import __version__
 from convprof.errors import InputError
 from convprof.measure.supervisor import Supervisor
+from convprof.results.agreement import machine_changes, setting_changes
 from convprof.results.header import Header, KernelInfo, Settings
 
 
@@ -42,22 +43,13 @@ def _git_revision() -> str | None:
 
 def require_same_conditions(path: Path, stored: Header, now: Header) -> None:
     """One header speaks for every case of a run."""
-    pairs: list[tuple[str, object, object]] = [
-        ("device", stored.machine.device, now.machine.device),
-        ("driver", stored.machine.driver, now.machine.driver),
+    changes = [
+        change for machine in now.machines for change in machine_changes(stored.on(machine.device).machine, machine)
     ]
-    pairs += [
-        (name, version, now.machine.libraries.get(name, version)) for name, version in stored.machine.libraries.items()
-    ]
-    pairs += [
-        (each.name, getattr(stored.settings, each.name), getattr(now.settings, each.name)) for each in fields(Settings)
-    ]
-    changes = [f"{name} was {before}, and is now {after}" for name, before, after in pairs if before != after]
-    hashes = {kernel.name: kernel.source_hash for kernel in stored.kernels}
-    for kernel in now.kernels:
-        if kernel.name not in hashes:
-            changes.append(f"kernel {kernel.name} was not part of it")
-        elif kernel.source_hash != hashes[kernel.name]:
-            changes.append(f"the source of kernel {kernel.name} has changed")
+    changes += setting_changes(stored, now)
+    if stored.shard != now.shard:
+        changes.append(f"--shard was {stored.shard or 'not given'}, and is now {now.shard or 'not given'}")
+    known = {kernel.name for kernel in stored.kernels}
+    changes += [f"kernel {kernel.name} was not part of it" for kernel in now.kernels if kernel.name not in known]
     if changes:
         raise InputError(f"cannot resume {path}: {'; '.join(changes)}. Write a new run with -o, or use --force")

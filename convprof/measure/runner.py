@@ -1,49 +1,115 @@
-"""A whole run: every problem in turn, then what waited for slow builds, then the same cases in fresh processes."""
+"""One device's work: each problem in turn, then what waited for slow builds, then the repeats in fresh processes."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from convprof.kernel.choice import Choice
-from convprof.measure.messages import CaseKey, Job
+from convprof.measure.ledger import Ledger
+from convprof.measure.messages import Job
+from convprof.measure.recording import Recorder
 from convprof.measure.supervisor import Supervisor
 from convprof.problems.problem import Problem
 from convprof.results.case import Case, Status, config_key
 from convprof.results.header import Settings
 
+_GIVEN_UP = "the problem was given up"
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    problems: Sequence[Problem]
+    settings: Settings
+    repeats: int
+    ledger: Ledger
+    starting: Callable[[str], None]  # called with a problem's name, once for each repeat
+
 
 class Runner:
-    def __init__(self, supervisor: Supervisor, settings: Settings, repeats: int, stored: Iterable[Case] = ()) -> None:
-        self._supervisor, self._settings, self._repeats = supervisor, settings, repeats
-        self._recorded: dict[tuple[str, int], set[CaseKey]] = defaultdict(set)
-        self._passed: dict[str, dict[str, tuple[Choice, ...]]] = defaultdict(dict)
-        for case in stored:
-            self._recorded[case.id, case.repeat].add((case.kernel, config_key(case.config)))
-            self._note(case)
+    """What is left to do is always read from the ledger, so a new run, a resumed one and a moved problem are alike."""
 
-    def cases(self, problems: Sequence[Problem], starting: Callable[[Problem], None]) -> Iterator[Case]:
-        self._supervisor.build_ahead(problems, self._settings)
-        for repeat in range(self._repeats):
+    def __init__(self, supervisor: Supervisor, plan: Plan, gpu: str | None = None) -> None:
+        self._supervisor, self._plan, self._gpu = supervisor, plan, gpu
+        self._model = supervisor.machine.device
+        self.job: Job | None = None  # the latest
+
+    def run_all(self) -> None:
+        self._supervisor.build_ahead(self._plan.problems, self._plan.settings)
+        self.run(self._plan.problems, self._supervisor.await_slow_builds)
+
+    def run(self, problems: Iterable[Problem], await_slow_builds: Callable[[], None]) -> None:
+        """`problems` is walked once, and each is asked for only when the device is free for it."""
+        taken: list[Problem] = []
+        for repeat in range(self._plan.repeats):
             if repeat:
                 self._supervisor.retire_worker()
-            for problem in problems:
-                starting(problem)
-                yield from self._measure(self._job(problem, repeat))
+            for problem in taken if repeat else problems:
+                self._plan.starting(problem.name)
+                if not repeat:
+                    taken.append(problem)
+                    self._adopt(problem)
+                self._measure(self._job(problem, repeat))
+            if self._supervisor.deferred:
+                self.job = self._supervisor.deferred[0]
+                await_slow_builds()
             while self._supervisor.deferred:
-                self._supervisor.await_slow_builds()
-                yield from self._measure(self._supervisor.deferred.pop(0))
+                self._measure(self._supervisor.deferred.pop(0))
 
-    def _measure(self, job: Job) -> Iterator[Case]:
+    def give_up(self, cause: str) -> None:
+        """Record the latest job's kernels as crashed. Nothing more is tried of its problem, even after a resume."""
+        assert self.job
+        job = self._job(self.job.problem, self.job.repeat)
+        recorder = Recorder(job, self._supervisor.machine)
+        for name in job.kernels:
+            if (name, config_key({})) not in job.recorded:
+                self._write(
+                    recorder.case(self._supervisor.kernels[name], None, Status.CRASHED, f"{_GIVEN_UP}: {cause}")
+                )
+
+    def _measure(self, job: Job) -> None:
+        self.job = job
         for case in self._supervisor.measure(job):
-            self._note(case)
-            yield case
+            self._write(case)
+
+    def _write(self, case: Case) -> None:
+        self._plan.ledger.write(replace(case, gpu=self._gpu))
+
+    def _adopt(self, problem: Problem) -> None:
+        """Times from two GPUs are not to be compared, so a problem that another left unfinished is timed afresh."""
+        stored = self._plan.ledger.cases(self._model, problem.id)
+        if any(case.samples_us and case.gpu != self._gpu for case in stored) and self._lacks_times(problem):
+            self._plan.ledger.remove_times(self._model, problem.id)
+
+    def _lacks_times(self, problem: Problem) -> bool:
+        for repeat in range(1, self._plan.repeats):
+            job = self._job(problem, repeat)
+            wanted = {(name, config_key(each.config)) for name in job.kernels for each in (job.frozen or {})[name]}
+            if wanted - job.recorded:
+                return True
+        # Only a worker knows a kernel's configs, so the way to learn whether any are left is to ask for them.
+        deferred, lacks = self._supervisor.deferred, False
+        self.job, before = self._job(problem, 0), len(deferred)
+        for case in self._supervisor.measure(self.job):
+            if case.samples_us:
+                lacks = True
+            else:
+                self._write(case)
+        lacks = lacks or len(deferred) > before
+        del deferred[before:]
+        return lacks
 
     def _job(self, problem: Problem, repeat: int) -> Job:
-        frozen = self._passed[problem.id] if repeat else None
+        stored = self._plan.ledger.cases(self._model, problem.id)
+        recorded = frozenset((case.kernel, config_key(case.config)) for case in stored if case.repeat == repeat)
+        frozen = _passed(stored) if repeat else None
         kernels = tuple(name for name in self._supervisor.kernels if frozen is None or name in frozen)
-        recorded = frozenset(self._recorded.pop((problem.id, repeat), ()))
-        return Job(problem, kernels, self._settings, recorded, frozen, repeat, defers=True)
+        if any((case.reason or "").startswith(_GIVEN_UP) for case in stored):
+            kernels = ()
+        return Job(problem, kernels, self._plan.settings, recorded, frozen, repeat, defers=True)
 
-    def _note(self, case: Case) -> None:
-        if self._repeats > 1 and case.status is Status.OK and not case.repeat:
-            passed = self._passed[case.id]
+
+def _passed(cases: Iterable[Case]) -> dict[str, tuple[Choice, ...]]:
+    passed: dict[str, tuple[Choice, ...]] = {}
+    for case in cases:
+        if case.status is Status.OK and not case.repeat:
             passed[case.kernel] = (*passed.get(case.kernel, ()), Choice(case.config, case.default))
+    return passed

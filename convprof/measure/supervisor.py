@@ -1,7 +1,7 @@
 """Keeps a worker at its jobs, through its faults and hangs."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from math import inf
 from typing import Self
@@ -23,7 +23,7 @@ from convprof.measure.messages import (
     Refused,
     Step,
 )
-from convprof.measure.process import WorkerEnded, WorkerProcess
+from convprof.measure.process import Worker, WorkerEnded, WorkerProcess
 from convprof.measure.recording import Recorder
 from convprof.problems.problem import Problem
 from convprof.results.case import Case, Status, config_key
@@ -40,14 +40,22 @@ class BudgetSpent(Exception):
 class Supervisor:
     """Opens the device as it is entered. `kernels` are then those that were asked for and can run here."""
 
-    def __init__(self, device: str, refs: Sequence[KernelRef], timeout_s: float, budget_s: float | None = None) -> None:
+    def __init__(
+        self,
+        device: str,
+        refs: Sequence[KernelRef],
+        timeout_s: float,
+        budget_s: float | None = None,
+        spawn: Callable[[str], Worker] = WorkerProcess,
+    ) -> None:
+        self._spawn = spawn
         self._device, self.refs, self._timeout_s = device, tuple(refs), timeout_s
         self._budget_s, self._budget_end = budget_s, inf
-        self._worker: WorkerProcess | None = None
-        self._spares: list[WorkerProcess] = []
-        self._builder: WorkerProcess | None = None
+        self._worker: Worker | None = None
+        self._spares: list[Worker] = []
+        self._builder: Worker | None = None
         self._slow_request: Prebuild | None = None  # until it is answered
-        self._slow_builder: WorkerProcess | None = None
+        self._slow_builder: Worker | None = None
         self._failed_builds: FailedBuilds = {}
         self.deferred: list[Job] = []  # what `measure` left out for lack of slow builds
         self.kernels: dict[str, KernelTraits] = {}
@@ -86,22 +94,28 @@ class Supervisor:
     def start_spares(self, count: int) -> None:
         """Let workers import their libraries while they wait. Nothing else may run while the CPU is timed."""
         while self.target.kind == "cuda" and len(self._spares) < count:
-            self._spares.append(WorkerProcess(self._device))
+            self._spares.append(self._spawn(self._device))
 
     def build_ahead(self, problems: Sequence[Problem], settings: Settings) -> None:
-        slow = tuple(ref for ref in self.refs if self.kernels[ref.name].slow_builds)
-        refs = tuple(ref for ref in self.refs if self.kernels[ref.name].builds_ahead and ref not in slow)
-        if slow:
+        self.request_slow_builds(problems, settings)
+        self.start_fast_builds(problems, settings)
+
+    def request_slow_builds(self, problems: Sequence[Problem], settings: Settings) -> None:
+        if slow := tuple(ref for ref in self.refs if self.kernels[ref.name].slow_builds):
             self._slow_request = Prebuild(self.target, slow, tuple(problems), settings, slow=True)
             if self.target.kind == "cuda":
                 self._start_slow_builder()
+
+    def start_fast_builds(self, problems: Sequence[Problem], settings: Settings) -> None:
+        fast = {name for name, kernel in self.kernels.items() if kernel.builds_ahead and not kernel.slow_builds}
+        refs = tuple(ref for ref in self.refs if ref.name in fast)
         if self.target.kind == "cuda" and refs and len(problems) > 1:
-            self._builder = WorkerProcess("cpu")
+            self._builder = self._spawn("cpu")
             self._builder.send(Prebuild(self.target, refs, tuple(problems), settings))
 
-    def _start_slow_builder(self) -> WorkerProcess:
+    def _start_slow_builder(self) -> Worker:
         if not self._slow_builder:
-            self._slow_builder = WorkerProcess("cpu")
+            self._slow_builder = self._spawn("cpu")
             self._slow_builder.send(self._slow_request)
         return self._slow_builder
 
@@ -115,7 +129,7 @@ class Supervisor:
         builder = self._start_slow_builder()
         try:
             if isinstance(message := builder.receive(self._budget_end), Prebuilt):
-                self._failed_builds = message.failed
+                self._failed_builds = {**self._failed_builds, **message.failed}
         except TimeoutError:
             raise BudgetSpent from None
         except WorkerEnded:
@@ -171,7 +185,7 @@ class Supervisor:
                 yield case
 
     def _open(self) -> Opened:
-        self._worker = self._spares.pop(0) if self._spares else WorkerProcess(self._device)
+        self._worker = self._spares.pop(0) if self._spares else self._spawn(self._device)
         self._worker.send(Open(self._device, self.refs))
         doing, limit_s = "opening the device", max(_LOADING_S, self._timeout_s)
         try:

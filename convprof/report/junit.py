@@ -28,7 +28,9 @@ class JUnitTest:
 
 
 def write_run_junit(run: Run, path: Path | str) -> None:
-    write_junit(f"convprof on {run.header.machine.device}", list(_run_tests(run)), path)
+    write_junit(
+        f"convprof on {', '.join(machine.device for machine in run.header.machines)}", list(_run_tests(run)), path
+    )
 
 
 def write_junit(suite_name: str, tests: Sequence[JUnitTest], path: Path | str) -> None:
@@ -69,9 +71,10 @@ def _run_tests(run: Run) -> Iterator[JUnitTest]:
             config = f"config: {config_text(case.config)}" if case.config else ""
             lines += (status_text(case), config, case.detail or "")
         text = "\n".join(filter(None, lines))
+        name = labels[best.id] + (f" on {best.device}" if run.header.other_machines else "")
         if failed and not is_excused(result):
-            yield JUnitTest(best.kernel, labels[best.id], "failure", status_text(failed[0]), text)
+            yield JUnitTest(best.kernel, name, "failure", status_text(failed[0]), text)
         elif result.best.ok:
-            yield JUnitTest(best.kernel, labels[best.id], "passed", text=text, time_us=result.best.time_us)
+            yield JUnitTest(best.kernel, name, "passed", text=text, time_us=result.best.time_us)
         else:
-            yield JUnitTest(best.kernel, labels[best.id], "skipped", status_text(best))
+            yield JUnitTest(best.kernel, name, "skipped", status_text(best))

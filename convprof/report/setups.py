@@ -97,7 +97,8 @@ def setups_of(runs: Sequence[Run]) -> list[Setup]:
     groups: dict[tuple[str, str], list[Run]] = {}
     for run in runs:
         for device in dict.fromkeys(case.device for case in run.cases) or [run.header.machine.device]:
-            part = replace(run, cases=tuple(case for case in run.cases if case.device == device))
+            cases = tuple(case for case in run.cases if case.device == device)
+            part = replace(run, header=run.header.on(device), cases=cases)
             groups.setdefault((device, _mode(run.header)), []).append(part)
     return [Setup(device, tuple(sorted(group, key=_created))) for (device, _), group in groups.items()]
 

@@ -7,6 +7,7 @@ from typing import TextIO
 from convprof.report.export import bold, figure
 from convprof.report.grid import Column, write_grid
 from convprof.report.labels import problem_labels
+from convprof.report.models import write_models
 from convprof.report.prepared import write_prepared
 from convprof.report.remarks import counted, remarks
 from convprof.results.case import Case, Status
@@ -32,8 +33,10 @@ def write_summary(run: Run, stream: TextIO) -> None:
             stream.write(
                 "\n" * bool(index) + bold(printable(f"{device}: {mode_text(run.header, cases)}"), stream) + "\n"
             )
-            machine = run.header.machine
+            machine = run.header.on(device).machine
             _write_device(cases, machine.sm_count if device == machine.device else None, stream)
+        if len(by_device) > 1 and any(case.samples_us for case in run.cases):
+            write_models(run.cases, stream)
 
 
 def mode_text(header: Header, cases: Sequence[Case]) -> str:

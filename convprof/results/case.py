@@ -68,6 +68,7 @@ class Case:
     peer: bool = False
     default: bool = False  # this config is the kernel's own first choice
     repeat: int = 0  # which fresh process measured it, under --repeat
+    gpu: str | None = None  # which device of its model, in a run on several: a GPU's UUID, or a CPU worker's name
     samples_us: tuple[float, ...] = ()  # time per call; empty unless ok and timed
     search_us: float | None = None  # the rough time by which a search ranked it
     prepare_us: float | None = None

@@ -28,6 +28,8 @@ def unlike_conditions(base: Header, new: Header, olds: Sequence[Entry], nows: Se
 
 
 def other_differences(base: Header, new: Header, timed: Sequence[tuple[Entry, Entry]]) -> tuple[str, ...]:
+    if shared := {machine.device for machine in base.machines} & {machine.device for machine in new.machines}:
+        base, new = base.on(min(shared)), new.on(min(shared))
     old_libraries, new_libraries = base.machine.libraries, new.machine.libraries
     facts: list[tuple[str, object, object]] = [
         *((words, getattr(base.machine, field), getattr(new.machine, field)) for field, words in _MACHINE.items()),

@@ -1,7 +1,7 @@
 """The first record of a run: what ran, how, and on which machine."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,3 +49,14 @@ class Header:
     machine: Machine
     settings: Settings
     kernels: tuple[KernelInfo, ...]
+    other_machines: tuple[Machine, ...] = ()  # one for each further device model
+    shard: str | None = None  # "I/N"
+
+    @property
+    def machines(self) -> tuple[Machine, ...]:
+        return self.machine, *self.other_machines
+
+    def on(self, device: str) -> "Header":
+        """As if only that model had run. One that it does not know gets the first."""
+        machine = next((machine for machine in self.machines if machine.device == device), self.machine)
+        return replace(self, machine=machine, other_machines=())

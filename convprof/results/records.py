@@ -25,7 +25,8 @@ _FEATURE_DECODERS: dict[str, Decoder] = {"epilogue": dataclass_decoder(Epilogue)
 
 def encode_header(header: Header) -> dict[str, Any]:
     """Defaults are spelled out, so that a later release may change them."""
-    return {"format": FORMAT, "version": VERSION, **encode(header, keep_defaults=True)}
+    record = {"format": FORMAT, "version": VERSION, **encode(header, keep_defaults=True)}
+    return {key: value for key, value in record.items() if value or key not in ("other_machines", "shard")}
 
 
 def encode_case(case: Case) -> dict[str, Any]:
@@ -38,7 +39,8 @@ def encode_case(case: Case) -> dict[str, Any]:
 class CaseDecoder:
     """Cases of one problem share one `Problem`, which is then built and checked once."""
 
-    def __init__(self, skipped: Collection[str] = ()) -> None:
+    def __init__(self, skipped: Collection[str] = (), most_problems: int | None = None) -> None:
+        self._most_problems = most_problems  # to remember
         self._decode_case = _case_decoder(frozenset(skipped))
         self._problems: dict[tuple[str, str, int], Problem] = {}
 
@@ -57,6 +59,8 @@ class CaseDecoder:
             raise expected("an object", stated, "problem")
         key = problem_id, name, count
         if (problem := self._problems.get(key)) is None:
+            if len(self._problems) == self._most_problems:
+                self._problems.clear()
             problem = self._problems[key] = _decode_problem(stated, *key)
         case = self._decode_case(record, problem)
         if case.samples_us and min(case.samples_us) < 0:

@@ -5,6 +5,7 @@ import fcntl
 import gc
 import json
 import os
+import shutil
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -41,6 +42,14 @@ def read_run(path: Path | str, skipped: Collection[str] = ()) -> Run:
     with _open(path) as file, collector_paused():
         header, lines, first_number = _read_header(path, file)
         return Run(path, header, tuple(_read_cases(path, lines, first_number, CaseDecoder(skipped))))
+
+
+@contextmanager
+def streamed_run(path: Path) -> Iterator[tuple[Header, Iterator[Case]]]:
+    """The header, and the cases one by one, in bounded memory."""
+    with _open(path) as file:
+        header, lines, first_number = _read_header(path, file)
+        yield header, _read_cases(path, lines, first_number, CaseDecoder(most_problems=256))
 
 
 @contextmanager
@@ -182,6 +191,29 @@ class RunWriter:
         CaseDecoder()(_loads(line))
         self._append(line + "\n")
 
+    def remove_times(self, device: str, problem_id: str) -> None:
+        """Take out a problem's timed cases. The file is replaced in one step, and stays locked throughout."""
+        target = self.path.resolve()
+        partial, mark = target.with_name(f".{target.name}.partial"), problem_id.encode()
+
+        def is_kept(line: bytes) -> bool:
+            record = _parse(line.decode(errors="replace")) if mark in line else None
+            return not (
+                record and record.get("samples_us") and (record["device"], record["id"]) == (device, problem_id)
+            )
+
+        with ExitStack() as on_failure:
+            file = on_failure.enter_context(_open_locked(partial, os.O_CREAT | os.O_TRUNC))
+            on_failure.callback(partial.unlink, missing_ok=True)
+            with target.open("rb") as old, partial.open("ab") as new:
+                new.writelines(line for line in old if is_kept(line))
+            os.fsync(file.fileno())
+            shutil.copymode(target, partial)
+            partial.replace(target)
+            on_failure.pop_all()
+        self._file.close()
+        self._file = file
+
     def close(self) -> None:
         self._file.close()
 
@@ -192,13 +224,17 @@ class RunWriter:
         self.close()
 
     def _end_with_a_whole_line(self) -> None:
-        data = self.path.read_bytes()
-        if not (encoding := json.detect_encoding(data)).startswith("utf-8"):
-            raise InputError(f"{self.path} was saved as {encoding.upper()}; save it as UTF-8 to resume it")
+        with self.path.open("rb") as file:
+            if not (encoding := json.detect_encoding(file.read(4))).startswith("utf-8"):
+                raise InputError(f"{self.path} was saved as {encoding.upper()}; save it as UTF-8 to resume it")
+            start, data = file.seek(0, os.SEEK_END), b""
+            while start and b"\n" not in data.rstrip():
+                start = file.seek(max(0, start - len(data) - _BATCH))
+                data = file.read()
         end = len(data.rstrip())
         last = max(data.rfind(b"\n", 0, end), data.rfind(b"\r", 0, end)) + 1
         if _parse(data[last:end].decode("utf-8-sig", "replace")) is None:
-            self._file.truncate(last)
+            self._file.truncate(start + last)
         elif not data.endswith(b"\n"):
             self._append("\n")
 

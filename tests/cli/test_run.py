@@ -53,7 +53,7 @@ def test_bad_usage_names_its_fix_and_writes_nothing(cli, options, message):
 
 
 def test_a_bug_in_convprof_is_not_taken_for_a_failed_kernel(run_cases, monkeypatch):
-    monkeypatch.setattr(Runner, "cases", lambda *_: 1 / 0)
+    monkeypatch.setattr(Runner, "run", lambda *_: 1 / 0)
     result = run_cases(POINTWISE, "--kernel", "numpy")
     assert result.exit_code == 70
     assert "ZeroDivisionError" in result.stderr

@@ -1,0 +1,1 @@
+"""One run on several devices: those of this machine, or of a Ray cluster."""
