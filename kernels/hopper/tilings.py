@@ -14,14 +14,16 @@ _SINGLE = [(64, 128), (64, 64), (64, 32), (64, 16)]
 _SPLITS = (2, 4, 8)
 _FEWEST_STAGES_BESIDE_FILTERS = 3
 
-# Fitted to the times of all tilings on ResNet-50 at n=1 and n=128, on an H200. Rates are in bytes or outputs a clock.
-_SM_FETCH_RATE = 175
-_GPU_FETCH_RATE = 10_500
-_MEMORY_RATE = 2250
-_STORE_RATE = {True: 17, False: 5}  # by whether the output is staged
-_WGMMA_SLOWDOWN = 1.17
-_STEP_CLOCKS = 220
-_SPLIT_CLOCKS = 950
+# Fitted to the times of all tilings on ResNet-50: n=128 on an H100, n=1 on an H200. Rates are bytes or outputs a clock.
+_SM_FETCH_RATE = 92
+_GPU_FETCH_RATE = 11_200
+_MEMORY_RATE = 1630
+_STORE_RATE = {True: 22, False: 4.6}  # by whether the output is staged
+_WGMMA_SLOWDOWN = 1.18
+_SHARED_READ_SLOWDOWN = 1.35
+_STEP_CLOCKS = 210
+_FETCH_LATENCY_CLOCKS = 1330
+_SPLIT_CLOCKS = 730
 _USABLE_BY_LARGE_CLUSTERS = 0.91  # of the SMs: a cluster cannot span two GPCs, so the rest wait for a second wave
 
 
@@ -60,10 +62,14 @@ def _is_sensible(plan: Plan) -> bool:
 def _estimate_clocks(plan: Plan) -> float:
     tiling = plan.tiling
     # Narrow tiles are held back by reading shared memory, not by the tensor cores.
-    multiply = _WGMMA_SLOWDOWN * tiling.tile_m / 64 * max(2 * tiling.tile_n, 64 + tiling.tile_n)
+    multiply = (
+        tiling.tile_m / 64 * max(_WGMMA_SLOWDOWN * 2 * tiling.tile_n, _SHARED_READ_SLOWDOWN * (64 + tiling.tile_n))
+    )
     fetched = (tiling.tile_m + tiling.tile_n / (plan.turns if tiling.resident else 1)) * ROW_BYTES
     fetch = fetched / min(_SM_FETCH_RATE, _GPU_FETCH_RATE / plan.grid)
-    loop = ceil(plan.steps / tiling.split) * _overlapped(multiply, fetch, _STEP_CLOCKS)
+    steps = ceil(plan.steps / tiling.split)
+    refill = _FETCH_LATENCY_CLOCKS / max(1, plan.stages - 1) if plan.stages < steps * plan.turns else 0
+    loop = steps * _overlapped(multiply, fetch, refill, _STEP_CLOCKS)
     store = tiling.tile_m * tiling.tile_n / _STORE_RATE[plan.is_staged]
     busy = plan.turns * max(loop, store) if tiling.pingpong else plan.turns * (loop + store) - store
     if tiling.split > 2 and plan.grid > _USABLE_BY_LARGE_CLUSTERS * plan.target.sm_count:
