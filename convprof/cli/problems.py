@@ -24,7 +24,8 @@ def problems(
 ) -> None:
     """Validate, expand and convert problems.
 
-    SOURCE is a YAML file, the name of a shipped set (such as smoke or resnet50), - for standard input,
+    SOURCE is a file (YAML, CSV, ONNX, or lines of MIOpenDriver, cutlass_profiler or benchdnn),
+    the name of a shipped set (such as smoke or resnet50), - for standard input,
     or one problem in quotes, where commas sweep and brackets hold axes:
 
     \b

@@ -15,7 +15,7 @@ _MARKS = (
 
 def decode(data: bytes) -> str:
     """The text, with newlines as `\\n`."""
-    encoding = _encoding(data)
+    encoding = encoding_of(data)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -24,12 +24,12 @@ def decode(data: bytes) -> str:
             raise Mistake(f"is not UTF-8 text (see line {line}); if it is a problem file, save it as UTF-8") from None
         text = "\0"
     if "\0" in text:
-        raise Mistake("is a binary file; expected a problem file in YAML")
+        raise Mistake("is a binary file; expected a problem file, a table, a log or an ONNX model")
     # DOS tools end a file with Ctrl-Z, and text pasted from a web page is indented with no-break spaces.
     return text.removesuffix("\x1a").replace("\xa0", " ").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _encoding(data: bytes) -> str:
+def encoding_of(data: bytes) -> str:
     for mark, encoding in _MARKS:
         if data.startswith(mark):
             return encoding

@@ -132,6 +132,10 @@ def unknown_part_advice(mapping: str, unknown: str) -> str:
     return f"did you mean {likely}?" if likely in parts else f"unknown; {mapping} has {', '.join(parts)}"
 
 
+def is_foreign(spelling: str) -> bool:
+    return spelling in _FOREIGN
+
+
 def likely_spelling(unknown: str) -> str | None:
     if unknown in _DERIVED:
         return None

@@ -66,7 +66,7 @@ def _shortest(field: str, axes: list[Scalar]) -> Value:
 
 def _read_fields(text: str, reader: SettingsReader, place: Place, layer: Layer) -> None:
     for spelling, value in _pairs(text):
-        reader.add(spelling, partial(_read_value, value.strip().removesuffix(",")), place, (layer, 0))
+        reader.add(spelling, partial(read_inline_value, value.strip().removesuffix(",")), place, (layer, 0))
 
 
 def _pairs(text: str) -> list[tuple[str, str]]:
@@ -82,7 +82,7 @@ def _pairs(text: str) -> list[tuple[str, str]]:
     return pairs
 
 
-def _read_value(text: str, key: Key) -> tuple[Value, ...]:
+def read_inline_value(text: str, key: Key) -> tuple[Value, ...]:
     if key.field in MAPPINGS:
         return read_feature(key, read_inline_tree(text))
     if key.field == "name":

@@ -1,5 +1,6 @@
 """From the SOURCE arguments of a command to its problems."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from convprof.errors import InputError
 from convprof.problems.decode import decode
 from convprof.problems.entry import Entry
 from convprof.problems.expand import expand
+from convprof.problems.importers.findings import Findings
+from convprof.problems.importers.recognise import imported
 from convprof.problems.inline import looks_inline, read_inline, read_overrides
 from convprof.problems.limits import MAX_YAML_BYTES
 from convprof.problems.mistakes import Mistake, Mistakes, Place, closest, shortened
@@ -24,11 +27,12 @@ def load_problems(sources: Sequence[str], overrides: Sequence[str] = (), pattern
     _refuse_misuse(sources)
     mistakes = Mistakes()
     settings = read_overrides(overrides, mistakes)
+    batch_is_set = any(setting.key.field == "n" for setting in settings)
     entries: list[Entry] = []
     for source in sources:
         place = Place("<stdin>" if source == "-" else shortened(source, 300) or '""')
         try:
-            entries += _read_source(source, place.source, mistakes)
+            entries += _read_source(source, place.source, mistakes, batch_is_set)
         except Mistake as mistake:
             mistakes.add(place, str(mistake))
         except OSError as error:
@@ -50,23 +54,30 @@ def _refuse_misuse(sources: Sequence[str]) -> None:
         raise InputError(printable(f'an inline problem is one argument; put it in quotes: "{" ".join(words)}"'))
 
 
-def _read_source(source: str, label: str, mistakes: Mistakes) -> list[Entry]:
+def _read_source(source: str, label: str, mistakes: Mistakes, batch_is_set: bool) -> list[Entry]:
     if source == "-":
         if sys.stdin is None:
             raise Mistake("standard input is closed")
-        return _read_stream(sys.stdin.buffer, label, mistakes)
+        return _read_stream(sys.stdin.buffer, None, label, mistakes, batch_is_set)
     if _is_file(source):
         path = Path(source)
     elif source in shipped_sets():
         path = SETS_DIR / f"{source}.yaml"
     elif os.path.isdir(source):  # noqa: PTH112 - pathlib raises on a text too long to be a path
         raise Mistake(f"is a folder; name the files in it, such as {Path(source, '*.yaml')}")
+    elif (entries := _import_text(source, mistakes)) is not None:
+        return entries
     elif looks_inline(source):
         return [read_inline(source, mistakes)]
     else:
         raise Mistake(f"no such file or set; {_advice(source)}")
     with path.open("rb") as stream:
-        return _read_stream(stream, label, mistakes)
+        return _read_stream(stream, path, label, mistakes, batch_is_set)
+
+
+def _import_text(text: str, mistakes: Mistakes) -> list[Entry] | None:
+    findings = Findings(f'"{shortened(text.strip(), 60)}"', mistakes)
+    return imported(text.encode(errors="backslashreplace"), io.BytesIO(), None, findings, batch_is_set=False)
 
 
 def _is_file(source: str) -> bool:
@@ -74,11 +85,17 @@ def _is_file(source: str) -> bool:
     return os.path.exists(source) and not os.path.isdir(source)  # noqa: PTH110, PTH112
 
 
-def _read_stream(stream: BinaryIO, label: str, mistakes: Mistakes) -> list[Entry]:
-    """Formats are told apart by their content, here, never by the name of the file."""
+def _read_stream(
+    stream: BinaryIO, path: Path | None, label: str, mistakes: Mistakes, batch_is_set: bool
+) -> list[Entry]:
     data = stream.read(MAX_YAML_BYTES + 1)
+    if (entries := imported(data, stream, path, Findings(label, mistakes), batch_is_set)) is not None:
+        return entries
     if len(data) > MAX_YAML_BYTES:
-        raise Mistake(f"is over {MAX_YAML_BYTES // 2**20} MB, the limit for YAML; use sweeps, or several files")
+        raise Mistake(
+            f"is over {MAX_YAML_BYTES // 2**20} MB, the limit for YAML, and is no table or log of convolutions; "
+            "use sweeps, or several files"
+        )
     return read_yaml(decode(data), label, mistakes)
 
 

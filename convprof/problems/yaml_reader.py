@@ -46,7 +46,11 @@ class _File:
         if isinstance(root.value, tuple):
             return {"problems": root}
         if isinstance(root.value, str):
-            self._report(root, f"not a problem file: expected YAML such as problems: [{_EXAMPLE}]")
+            self._report(
+                root,
+                f"not a problem file: expected YAML such as problems: [{_EXAMPLE}], a table with a header of fields, "
+                "an ONNX model, or lines of MIOpenDriver, cutlass_profiler or benchdnn",
+            )
             return {}
         explained = False
         for key, node in root.value.items():

@@ -85,7 +85,7 @@ BAD_FILES = {
     "that starts on line 2": b"problems:\n  - {c: 1\n  - {c: 2}\n",
     "remove the Markdown fence": f"```yaml\n{FILE}```".encode(),
     "a second document": FILE.encode() + b"---\n" + FILE.encode(),
-    "not a problem file": b"n,c,k\n1,2,3\n",
+    "not a problem file": b"some words\n",
     "problem: did you mean problems?": b"problem: []",
     "one or more problems": b"problems: []",
     "n: belongs under defaults": b"n: 8\n" + FILE.encode(),

@@ -41,3 +41,14 @@ def write_run(cases, path="run.jsonl", header=HEADER):
         for one in cases:
             writer.write(one)
     return Path(path)
+
+
+# BODY, as cutlass_profiler reports it.
+_ARGUMENTS = "fprop,1,100,100,100,1000,1,1,100,100,0,0,f16:nhwc,f16:nhwc,f16:nhwc,1,0,1,12345"
+CUTLASS_RESULTS = (
+    "Problem,Provider,OperationKind,Operation,Disposition,Status,conv_kind,n,h,w,c,k,r,s,p,q,pad_h,pad_w,"
+    "Activation,Filter,Output,alpha,beta,split_k_slices,Flops,Runtime\n"
+    f"1,CUTLASS,conv2d,slow,passed,success,{_ARGUMENTS},0.04\n"
+    f"1,CUTLASS,conv2d,fast,not_verified,success,{_ARGUMENTS},0.02\n"
+    f"1,CUTLASS,conv2d,bad,incorrect,success,{_ARGUMENTS},0.001\n"
+)

@@ -1,0 +1,1 @@
+"""Other tools' formats, one to a file. Each only translates: the shared validator judges what comes out."""

@@ -1,0 +1,191 @@
+"""oneDNN's benchdnn: lists of descriptors, batch files and command lines."""
+
+import io
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import product, takewhile
+from math import prod
+from pathlib import Path
+
+from convprof.problems.importers.benchdnn_descriptor import looks_like_descriptor, read_descriptor
+from convprof.problems.importers.findings import Findings, OverLimit, Skipped, fields_of
+from convprof.problems.importers.lines import Lines, continued, read_lines
+from convprof.problems.limits import MAX_BATCH_FILES, MAX_NESTING
+from convprof.problems.mistakes import Mistake, Place, shortened
+from convprof.problems.problem import ROLES
+from convprof.problems.values import read_integer, read_word
+
+_WORD = re.compile(r'#.*|(?:"[^"]*"|[^\s#])+')
+_PROGRAM = re.compile(r"(?:.*[/\\])?benchdnn(?:\.exe)?")
+_OPS = {"fwd_b": "fprop", "fwd_d": "fprop", "fwd_i": "fprop", "bwd_d": "dgrad", "bwd_w": "wgrad", "bwd_wb": "wgrad"}
+_DTYPES = {
+    "f64": "fp64",
+    "f32": "fp32",
+    "f16": "fp16",
+    "bf16": "bf16",
+    "s8": "int8",
+    "u8": "int8",
+    "s32": "int32",
+    "f8_e4m3": "fp8_e4m3",
+    "f8_e5m2": "fp8_e5m2",
+}
+_TYPE_IN_CFG = re.compile("|".join(_DTYPES))
+_LAYOUTS = {
+    **dict.fromkeys(("axb", "acb", "acdb", "acdeb", "nwc", "nhwc", "ndhwc"), "channels_last"),
+    **dict.fromkeys(("abx", "abc", "abcd", "abcde", "ncw", "nchw", "ncdhw"), "channels_first"),
+}
+_DRIVERS = (
+    *("conv", "deconv", "binary", "bnorm", "brgemm", "concat", "eltwise", "gnorm", "graph", "ip", "lnorm", "lrn"),
+    *("matmul", "pool", "prelu", "reduction", "reorder", "resampling", "rnn", "shuffle", "softmax", "sum"),
+)
+_ABOUT_THE_RUN = ("mode", "engine", "verbose", "alg", "skip-impl", "impl", "max-ms-per-prb", "perf-template")
+
+
+@dataclass(frozen=True, slots=True)
+class _Options:
+    """They hold until --reset. Each list is a sweep."""
+
+    mb: tuple[int, ...] = (0,)  # 0 leaves it to the descriptor
+    dir: tuple[str, ...] = ("fwd_d",)
+    dt: tuple[str, ...] = ("",)
+    layouts: tuple[str | None, ...] = (None,)
+    biases: tuple[bool, ...] = (False,)
+
+
+def is_benchdnn(lines: Iterable[str]) -> bool:
+    return any(
+        looks_like_descriptor(word) or word.startswith("--batch=")
+        for line in lines
+        if "--" in line or looks_like_descriptor(line.lstrip())
+        for word in _words(line)
+    )
+
+
+def read_benchdnn(lines: Lines, path: Path | None, findings: Findings) -> None:
+    _Reader(findings).read(lines, findings.source, (path,) if path else ())
+
+
+def _words(line: str) -> list[str]:
+    words = list(takewhile(lambda word: word[0] != "#" and word not in (">", ">>", "|", "2>&1"), _WORD.findall(line)))
+    start = next((index + 1 for index, word in enumerate(words) if _PROGRAM.fullmatch(word) and word[0] != "-"), 0)
+    # Each command line starts afresh.
+    return ["--reset", *words[start:]] if start and not looks_like_descriptor(words[start - 1]) else words
+
+
+class _Reader:
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+        self._options, self._driver = _Options(), "conv"
+        self._batches = 0
+
+    def read(self, lines: Lines, source: str, open_files: tuple[Path, ...]) -> None:
+        for number, line in continued(lines):
+            place = Place(source, number)
+            with self._findings.at(place):
+                for word in _words(line):
+                    try:
+                        if word.startswith("-"):
+                            self._option(word.replace('"', "").replace("'", ""), place, open_files)
+                        else:
+                            self._descriptor(word.strip("'"), place)
+                    except Skipped as skipped:
+                        self._findings.note(place, f"skipped: {skipped}")
+
+    def _option(self, word: str, place: Place, open_files: tuple[Path, ...]) -> None:
+        name, _, value = word.lstrip("-").partition("=")
+        name = name.lower()
+        try:
+            if name == "batch":
+                self._batch(value, open_files)
+            elif name == "reset":
+                self._options = _Options()
+            elif name in _DRIVERS:
+                self._driver = name
+            elif self._driver in ("conv", "deconv"):
+                self._options = self._with(name, value.lower(), place)
+        except Mistake as mistake:
+            raise Mistake(f"{shortened(word, 80)}: {mistake}") from None
+
+    def _with(self, name: str, value: str, place: Place) -> _Options:
+        """An option with no value is back at its default."""
+        options, items = self._options, tuple(dict.fromkeys(value.split(",")))
+        if name == "mb":
+            return replace(options, mb=tuple(read_integer(item or "0", 0) for item in items))
+        if name == "dir":
+            return replace(options, dir=tuple(read_word(item or "fwd_d", tuple(_OPS), {}) for item in items))
+        if name == "dt":
+            return replace(options, dt=items)
+        if name == "cfg":
+            return replace(options, dt=tuple(":".join(_TYPE_IN_CFG.findall(item)[:3]) or item for item in items))
+        if name == "bia-dt":
+            return replace(options, biases=tuple(item not in ("", "undef") for item in items))
+        if name == "stag":
+            if not {"", "any", *_LAYOUTS}.issuperset(items):
+                self._findings.note(place, f"--stag={shortened(value)}: a blocked layout is read as channels last")
+            return replace(options, layouts=tuple(_LAYOUTS.get(item, "channels_last") for item in items))
+        if name not in _ABOUT_THE_RUN and not re.fullmatch("v[0-9]+", name):
+            self._findings.note(place, f"ignored the option --{shortened(name)}")
+        return options
+
+    def _batch(self, name: str, open_files: tuple[Path, ...]) -> None:
+        folders = [*(path.parent for path in reversed(open_files)), Path()]
+        # Only regular files: a pipe or a device might never end. Pathlib raises on a text that can be no path.
+        path = next((folder / name for folder in folders if os.path.isfile(folder / name)), None)  # noqa: PTH113
+        if path is None:
+            raise Mistake(f"no such file in {folders[0].absolute()}")
+        if any(path.samefile(each) for each in open_files):
+            chain = " → ".join(each.name for each in (*open_files, path))
+            raise OverLimit(f"a batch file includes itself: {chain}")
+        if len(open_files) >= MAX_NESTING:
+            raise OverLimit(f"batch files are nested over {MAX_NESTING} deep, the limit")
+        self._batches += 1
+        if self._batches > MAX_BATCH_FILES:
+            raise OverLimit(f"includes batch files over {MAX_BATCH_FILES:,} times, the limit")
+        try:
+            with path.open("rb") as file:
+                self.read(read_lines(file.read(io.DEFAULT_BUFFER_SIZE), file), str(path), (*open_files, path))
+        except OSError as error:
+            raise Mistake(f"cannot be read: {error.strerror}") from None
+
+    def _descriptor(self, word: str, place: Place) -> None:
+        if self._driver not in ("conv", "deconv"):
+            raise Skipped(f"--{self._driver} is no convolution")
+        descriptor, options = read_descriptor(word, self._driver == "deconv"), self._options
+        self._findings.reserve(prod(map(len, (options.mb, options.dir, options.dt, options.layouts, options.biases))))
+        if not descriptor.n and 0 in options.mb:
+            raise Skipped("it has a tensor of size zero")
+        shared = {"name": descriptor.name, **descriptor.geometry}
+        # FWD_D and FWD_I are one problem here, and a sweep never multiplies a count.
+        for fields in dict.fromkeys(fields_of(shared | each) for each in self._choices(descriptor.n, place)):
+            self._findings.tally(fields, place, descriptor.count)
+
+    def _choices(self, n: int, place: Place) -> Iterator[dict[str, object]]:
+        options = self._options
+        for mb, direction, dt, layout, bias in product(
+            options.mb, options.dir, options.dt, options.layouts, options.biases
+        ):
+            op = _OPS[direction]
+            if direction == "bwd_wb":
+                self._findings.note(place, "BWD_WB is read as wgrad; the bias's gradient is no convolution")
+            try:
+                types = self._types(dt, op, place)
+            except Skipped as skipped:
+                self._findings.note(place, f"skipped: {skipped}")
+                continue
+            has_bias = op == "fprop" and (bias or direction == "fwd_b")
+            yield {"n": mb or n, "op": op, **types, "layout": layout, "epilogue.bias": has_bias or None}
+
+    def _types(self, dt: str, op: str, place: Place) -> dict[str, str]:
+        if not dt:
+            return {}
+        names = dt.split(":") * (1 if ":" in dt else 3)
+        if len(names) != 3 or not all(name in _DTYPES for name in names):
+            raise Skipped(f"no problem has the types --dt={shortened(dt)}")
+        a, b, out = (_DTYPES[names["xwy".index(tensor)]] for tensor in ROLES[op])
+        if a != b:
+            raise Skipped(f"the inputs of {op} differ in type under --dt={dt}")
+        if "u8" in names:
+            self._findings.note(place, "u8 is read as int8")
+        return {"dtype": a, "out_dtype": out}

@@ -1,0 +1,79 @@
+"""Finds other profilers' commands in a script or a log. The text is split into words, and never run."""
+
+import re
+from collections.abc import Iterable
+from itertools import chain
+
+from convprof.problems.importers import cutlass, miopen
+from convprof.problems.importers.findings import Findings
+from convprof.problems.importers.lines import Lines, continued
+from convprof.problems.limits import MAX_LOG_PREAMBLE, MAX_LOG_PREAMBLE_LINES
+from convprof.problems.mistakes import Place
+
+# Each has a hint, which is far faster to look for than its pattern.
+_TOOLS = (
+    (re.compile("miopendriver"), miopen.PROGRAM, miopen.read_command),
+    (re.compile("cutlass_profiler|--operation=|--conv_kind="), cutlass.PROGRAM, cutlass.read_command),
+)
+_END_OF_COMMAND = re.compile(r"[;|&<>]|\s(?:#|[0-9]>)")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_STRAY_FLAG = re.compile(r"\s*--?[A-Za-z!@#$%^_][\w:]*[ =]\S")
+
+
+def has_commands(lines: Iterable[str]) -> bool:
+    return any(_has_command(line) for _, line in continued(enumerate(lines, 1)))
+
+
+def from_first_command(lines: Lines) -> Lines | None:
+    """A program may print much before its first convolution."""
+    passed = 0
+    for number, line in lines:
+        if _has_command(line):
+            return chain([(number, line)], lines)
+        if (passed := passed + len(line) + 1) > MAX_LOG_PREAMBLE or number > MAX_LOG_PREAMBLE_LINES:
+            break
+    return None
+
+
+def read_commands(lines: Lines, findings: Findings) -> None:
+    others, first_other, after_command = 0, 0, False
+    for number, line in continued(lines):
+        is_command = _has_command(line)
+        if is_command:
+            _read_line(_COLOUR.sub("", line), Place(findings.source, number), findings)
+        elif after_command and _STRAY_FLAG.match(line):
+            findings.mistake(Place(findings.source, number), "flags with no command; end the line above with \\")
+        elif line and not _is_comment(line):
+            others, first_other = others + 1, first_other or number
+        after_command = is_command
+    if others:
+        lines_passed = f"this line and {others - 1:,} more" if others > 1 else "this line"
+        findings.note(Place(findings.source, first_other), f"passed over {lines_passed}, with no command")
+
+
+def _is_comment(line: str) -> bool:
+    return line.lstrip().startswith("#")
+
+
+def _has_command(line: str) -> bool:
+    lowered = line.lower()
+    for hint, program, _ in _TOOLS:
+        if hint.search(lowered) and program.search(_COLOUR.sub("", line)):
+            return not _is_comment(line)
+    return False
+
+
+def _read_line(line: str, place: Place, findings: Findings) -> None:
+    lowered = line.lower()
+    for hint, program, read_command in _TOOLS:
+        if not hint.search(lowered):
+            continue
+        before, *commands = program.split(line)
+        for command in commands:
+            text, *_ = _END_OF_COMMAND.split(command, maxsplit=1)
+            words = text.replace('"', "").replace("'", "").replace("\\", "").removesuffix("`").split()
+            with findings.at(place):
+                read_command(before, tuple(words), place, findings)
+            if command[len(text) :].lstrip().startswith("#"):
+                break
+            before = command
