@@ -1,0 +1,121 @@
+"""Watches PyTorch's dispatcher, below autograd and autocast, where every kind of call has become one of three."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._prims_common import suggest_memory_format
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from convprof.problems.importers.findings import Fields, Findings, Skipped, fields_of
+from convprof.problems.mistakes import Place
+
+_DTYPES = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+_FORWARD = ("aten::convolution", "aten::_convolution")
+_BACKWARD = "aten::convolution_backward"
+_ANY_CONVOLUTION = re.compile(r"conv(?!ert)(?!.*pack)")
+
+
+@contextmanager
+def recording(findings: Findings) -> Iterator[None]:
+    modules = _Modules()
+    with (
+        register_module_forward_pre_hook(modules.enter),
+        register_module_forward_hook(modules.leave, always_call=True),
+        _Recorder(findings, modules),
+    ):
+        yield
+
+
+class _Modules:
+    """Knows the path of the module that is running, from the outermost one."""
+
+    def __init__(self) -> None:
+        self._running: list[Any] = []
+        self._paths: dict[int, str] = {}
+
+    def enter(self, module: Any, _: object) -> None:
+        if not self._running:
+            self._paths = {id(each): path for path, each in module.named_modules()}
+        self._running.append(module)
+
+    def leave(self, *_: object) -> None:
+        del self._running[-1:]
+
+    def path(self) -> str | None:
+        return next(filter(None, (self._paths.get(id(module)) for module in reversed(self._running))), None)
+
+
+class _Recorder(TorchDispatchMode):  # type: ignore[misc]
+    def __init__(self, findings: Findings, modules: _Modules) -> None:
+        super().__init__()
+        self._findings, self._modules = findings, modules
+        self._place = Place(findings.source)
+        self._names: dict[Fields, str | None] = {}  # by geometry: no module is running during a backward pass
+
+    def __torch_dispatch__(
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs, name = kwargs or {}, func.name().partition(".")[0]
+        if name not in (*_FORWARD, _BACKWARD) and _ANY_CONVOLUTION.search(name):
+            # Under inference_mode, calls such as conv2d arrive whole.
+            with self:
+                result = func.decompose(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+            self._findings.note(self._place, f"skipped {name}, which is no plain convolution")
+        result = func(*args, **kwargs)
+        with self._findings.at(self._place):
+            if name in _FORWARD:
+                x, w, bias, *steps = args[:9]
+                self._record(_layer(x, w, *steps), "fprop", bias is not None)
+            elif name == _BACKWARD:
+                _, x, w, _, *steps, wanted = args
+                for op, is_wanted in zip(("dgrad", "wgrad"), wanted, strict=False):
+                    if is_wanted:
+                        self._record(_layer(x, w, *steps), op, False)
+        return result
+
+    def _record(self, layer: Fields, op: str, bias: bool) -> None:
+        path = self._modules.path()
+        first = self._names.setdefault(layer, path)
+        name = path if op == "fprop" else first and f"{first}/{op}"
+        self._findings.tally(layer + fields_of({"name": name, "op": op, "epilogue.bias": bias or None}), self._place)
+
+
+def _layer(x: Any, w: Any, *steps: Any) -> Fields:
+    stride, pad, dilation, transposed, output_pad, groups = steps
+    n, c, *size = x.shape
+    if x.dtype not in _DTYPES:
+        raise Skipped(f"no problem has the type {x.dtype}")
+    if not x.numel() or not w.numel():
+        raise Skipped("a convolution of an empty tensor")
+    dtype = _DTYPES[x.dtype]
+    if dtype == "fp32" and x.is_cuda and torch.backends.cudnn.conv.fp32_precision == "tf32":
+        dtype = "tf32"
+
+    def per_axis(values: Sequence[int]) -> list[int]:
+        return list(values) * (len(size) if len(values) == 1 else 1)
+
+    # PyTorch computes channels last if either operand is.
+    channels_last = any(suggest_memory_format(tensor) != torch.contiguous_format for tensor in (x, w))
+    return fields_of(
+        {
+            "n": n,
+            "c": c,
+            "k": w.shape[1] * groups if transposed else w.shape[0],
+            "groups": groups,
+            "size": size,
+            "filter": list(w.shape[2:]),
+            "stride": per_axis(stride),
+            "pad": per_axis(pad),
+            "dilation": per_axis(dilation),
+            "transposed": transposed,
+            "output_pad": per_axis(output_pad) if transposed else None,
+            "dtype": dtype,
+            "layout": "channels_last" if channels_last else "channels_first",
+        }
+    )
