@@ -124,6 +124,8 @@ def _about_case(
         "process_times_us": measurement.process_times_us,
         "search_us": case.search_us,
         "error_share": case.error_share,
+        "imported": case.imported_verdict is not None,
+        "imported_verdict": case.imported_verdict,
         "timer": case.timer,
         "cache": case.cache,
         "sm_clock_mhz": conditions.sm_clock_mhz,

@@ -107,7 +107,7 @@ def _mode(header: Header, cache: str = "") -> str:
     settings = header.settings
     if settings.check_only:
         return "checked, not timed"
-    return f"{'sustained' if settings.sustained else 'bursts'}, {cache or settings.cache} cache"
+    return f"{header.timing}, {cache or settings.cache} cache"
 
 
 def _created(run: Run) -> datetime:

@@ -18,7 +18,12 @@ from convprof.results.run_file import Run, collector_paused
 from convprof.results.standing import Standing, standings
 from convprof.text import printable
 
-_TIMERS = {"graph": "CUDA graph replay", "events": "CUDA events", "clock": "the clock"}
+_TIMERS = {
+    "graph": "CUDA graph replay",
+    "events": "CUDA events",
+    "clock": "the clock",
+    "cutlass_profiler": "its own loop",
+}
 _LEGEND = {"roof": "share of the roofline, floor over time", "default": "µs of the peer's own first choice"}
 
 
@@ -44,7 +49,7 @@ def mode_text(header: Header, cases: Sequence[Case]) -> str:
     timed = [case for case in cases if case.samples_us]
     if not timed:
         return "checked, not timed" if header.settings.check_only else "nothing was timed"
-    parts = ["sustained" if header.settings.sustained else "bursts"]
+    parts = [header.timing]
     if caches := dict.fromkeys(case.cache for case in timed if case.cache):
         parts.append(f"{' and '.join(caches)} cache")
     if timers := dict.fromkeys(_TIMERS.get(case.timer, case.timer) for case in timed if case.timer):

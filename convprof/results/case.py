@@ -83,6 +83,7 @@ class Case:
     warnings: tuple[str, ...] = ()  # why the time may not be trusted
     binaries: tuple[str, ...] = ()  # cache keys, which hash the source and its headers
     launches: tuple[LaunchInfo, ...] = ()  # of one call, in order; empty on the CPU and when it cannot be captured
+    imported_verdict: str | None = None  # another profiler's own word; convprof did not check such a case
 
     @property
     def time_us(self) -> float | None:

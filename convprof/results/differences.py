@@ -21,10 +21,9 @@ def unlike_conditions(base: Header, new: Header, olds: Sequence[Entry], nows: Se
         sorted({entry.device for entry in entries}) or [header.machine.device]
         for header, entries in ((base, olds), (new, nows))
     ]
-    modes = ["sustained" if header.settings.sustained else "bursts" for header in (base, new)]
     # Runs of several devices are matched device by device.
     facts = [] if set(devices[0]) & set(devices[1]) else [("device", ", ".join(devices[0]), ", ".join(devices[1]))]
-    return _changes([*facts, ("timing", modes[0], modes[1]), ("cache", base.settings.cache, new.settings.cache)])
+    return _changes([*facts, ("timing", base.timing, new.timing), ("cache", base.settings.cache, new.settings.cache)])
 
 
 def other_differences(base: Header, new: Header, timed: Sequence[tuple[Entry, Entry]]) -> tuple[str, ...]:

@@ -51,6 +51,14 @@ class Header:
     kernels: tuple[KernelInfo, ...]
     other_machines: tuple[Machine, ...] = ()  # one for each further device model
     shard: str | None = None  # "I/N"
+    imported_from: str | None = None  # the other profiler that measured it
+
+    @property
+    def timing(self) -> str:
+        """The timing mode, in words. Times are set against each other only within one."""
+        if self.imported_from:
+            return f"imported from {self.imported_from}"
+        return "sustained" if self.settings.sustained else "bursts"
 
     @property
     def machines(self) -> tuple[Machine, ...]:

@@ -26,7 +26,9 @@ _FEATURE_DECODERS: dict[str, Decoder] = {"epilogue": dataclass_decoder(Epilogue)
 def encode_header(header: Header) -> dict[str, Any]:
     """Defaults are spelled out, so that a later release may change them."""
     record = {"format": FORMAT, "version": VERSION, **encode(header, keep_defaults=True)}
-    return {key: value for key, value in record.items() if value or key not in ("other_machines", "shard")}
+    return {
+        key: value for key, value in record.items() if value or key not in ("other_machines", "shard", "imported_from")
+    }
 
 
 def encode_case(case: Case) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from convprof.errors import InputError
 from convprof.results.case import Case
 from convprof.results.codec import Malformed, expected
 from convprof.results.header import Header
+from convprof.results.imported import read_imported
 from convprof.results.records import FORMAT, VERSION, CaseDecoder, decode_header, encode_case, encode_header
 from convprof.text import notice
 
@@ -40,6 +41,8 @@ def read_run(path: Path | str, skipped: Collection[str] = ()) -> Run:
     """The fields of a case that are named in `skipped` keep their defaults, which saves time on a long run."""
     path = Path(path)
     with _open(path) as file, collector_paused():
+        if not file.peek().startswith(b'{"format"') and (foreign := read_imported(path, file)):
+            return Run(path, *foreign)
         header, lines, first_number = _read_header(path, file)
         return Run(path, header, tuple(_read_cases(path, lines, first_number, CaseDecoder(skipped))))
 
