@@ -20,11 +20,11 @@ def frontend() -> Any:
 
 
 @cache
-def handle() -> int:
-    return int(frontend().create_handle())
+def handle() -> Any:
+    return frontend().create_handle()
 
 
-def handle_on(stream: int) -> int:
+def handle_on(stream: int) -> Any:
     if frontend().get_stream(handle()) != stream:
         frontend().set_stream(handle=handle(), stream=stream)
     return handle()
