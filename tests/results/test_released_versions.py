@@ -1,0 +1,35 @@
+"""What a release stored opens whole in every later one. Never regenerate these files: add a folder for a new version."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from convprof.results.records import VERSION, encode_case, encode_header
+from convprof.results.run_file import read_run
+
+DATA = Path(__file__).parents[1] / "data"
+RUNS = sorted(DATA.glob("version-*/*.jsonl"))
+
+
+def test_every_version_has_a_fixture():
+    assert {path.parent.name for path in RUNS} == {f"version-{number}" for number in range(1, VERSION + 1)}
+
+
+@pytest.mark.parametrize("path", RUNS, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def test_nothing_stored_is_lost_and_ids_hold(path):
+    run = read_run(path)
+    again = json.loads(json.dumps([encode_header(run.header), *map(encode_case, run.cases)]))
+    for stored, kept in zip(map(json.loads, path.read_text().splitlines()), again, strict=True):
+        assert {key: kept[key] for key in stored if key != "version"} == {
+            key: value for key, value in stored.items() if key != "version"
+        }
+    assert all(case.problem.id == case.id for case in run.cases)
+
+
+def test_version_1_shows_its_results(cli):
+    rows = cli("show", *sorted(DATA.glob("version-1/*.jsonl")), "--format", "json").rows
+    found = {(row["name"], row["kernel"]): row for row in rows}
+    assert found["plain", "drops_tap"]["status"] == "wrong"
+    assert found["res4.3x3", "hopper"]["time_us"] == pytest.approx(39.9, abs=0.05)
+    assert found["res4.3x3", "cudnn"]["launches"][0]["name"] == "memset"
