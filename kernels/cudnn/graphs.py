@@ -40,6 +40,8 @@ def plans_for(problem: Problem) -> Plans:
         raise Unsupported("cuDNN has no output padding of a whole stride or more")
     if problem.dtype == "fp64":
         raise Unsupported("cuDNN's frontend passes its scaling factors as fp32, which spoils fp64 results")
+    if problem.out_dtype == "int32" and problem.c // problem.groups % 16:
+        raise Unsupported("needs c to be a multiple of 16 for int32 outputs, or cuDNN's choice stores no int32")
     constants: dict[int, ctypes.c_float] = {}
     refusals = (cudnn.cudnnGraphNotSupportedError, RuntimeError, ValueError)
     try:

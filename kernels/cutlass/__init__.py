@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib import metadata
 from math import prod
 
-from convprof.kernel import ELEMENTS, ROLES, Bound, Built, Config, Operands, Problem, Target, nvcc_version
+from convprof.kernel import ELEMENTS, ROLES, Bound, Built, Config, Operands, Problem, Target, install_hint, nvcc_version
 
 from . import depthwise, sm80, sm80_configs, sm90
 from .package import NOT_INSTALLED, headers
@@ -19,7 +20,12 @@ _MOST_TENSOR_BYTES = 2**31
 
 
 def missing() -> str | None:
-    return None if headers() else NOT_INSTALLED
+    if not headers():
+        return NOT_INSTALLED
+    for package in metadata.distributions(name="nvidia-cuda-cccl"):
+        if not package.version.startswith("13.0."):
+            return f"needs nvidia-cuda-cccl 13.0, and found {package.version}; {install_hint('cutlass')}"
+    return None
 
 
 def versions() -> dict[str, str]:
