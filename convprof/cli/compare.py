@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from convprof.cli.judging import deliver, protect_runs, verdict_options
+from convprof.cli.judging import deliver, verdict_options
 from convprof.errors import Exit, InputError
 
 
@@ -46,7 +46,6 @@ def compare(
 
     pairs = [_pair(text) for text in kernels]
     models = None if device is None else _pair(device, "--device", "A100=H100")
-    protect_runs(junit, (base, new or base))
     with collector_paused():
         sides = read_sides(base, new or base)
         if models or not new:

@@ -6,8 +6,9 @@ from typing import Any
 
 import click
 
-from convprof.cli.judging import deliver, protect_runs, verdict_options
+from convprof.cli.judging import deliver, verdict_options
 from convprof.cli.measuring import config_options, introduce, timing_options
+from convprof.cli.outputs import protect
 from convprof.cli.sources import source_options
 from convprof.errors import Exit, InputError
 from convprof.text import notice
@@ -83,11 +84,10 @@ def gate(
     from convprof.results.header import Settings
     from convprof.results.run_file import RunWriter
 
-    if output:
-        protect_runs(junit, [output])
-        if output.is_file() and not force:
-            raise InputError(f"{output} exists; replace it with --force")
+    if output and output.is_file() and not force:
+        raise InputError(f"{output} exists; replace it with --force")
     problems, refs, settings = load_problems(sources, overrides, patterns), select(kernels), Settings(**options)
+    protect(output, junit, [*sources, base, *(ref.path for ref in refs)])
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(TemporaryDirectory(prefix="convprof-base-"))).resolve()
         supervisor = stack.enter_context(Supervisor(device, [*base_refs(refs, base, scratch), *refs], timeout, budget))

@@ -1,14 +1,15 @@
 """What the commands that give verdicts share."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from math import isfinite
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from convprof.errors import Exit, InputError
+from convprof.cli.outputs import junit_option
+from convprof.errors import Exit
 
 if TYPE_CHECKING:
     from convprof.results.verdicts import Comparison
@@ -43,17 +44,8 @@ def verdict_options(default_threshold: str) -> Callable[[_Command], _Command]:
         show_default=True,
         help="markdown suits a pull request.",
     )
-    junit = click.option(
-        "--junit", type=click.Path(path_type=Path, dir_okay=False), metavar="FILE", help="Also write JUnit XML."
-    )
     strict = click.option("--strict", is_flag=True, help="Fail unless every case was decided.")
-    return lambda command: threshold(output_format(junit(strict(command))))
-
-
-def protect_runs(junit: Path | None, runs: Iterable[Path]) -> None:
-    for run in runs:
-        if junit and junit.resolve() == run.resolve():
-            raise InputError(f"--junit would overwrite the run {run}; give it a file of its own")
+    return lambda command: threshold(output_format(junit_option(strict(command))))
 
 
 def deliver(comparison: "Comparison", command: str, output_format: str, junit: Path | None, strict: bool) -> Exit:

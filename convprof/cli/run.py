@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from convprof.cli.measuring import config_options, introduce, kernel_option, timing_options
+from convprof.cli.outputs import junit_option, protect
 from convprof.cli.sources import source_options
 from convprof.cli.spreading import Devices, Placement, Shard, open_devices, spreading_options
 from convprof.errors import Exit, InputError
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
 )
 @click.option("--resume", is_flag=True, help="Continue the run in FILE.")
 @click.option("--force", is_flag=True, help="Replace FILE.")
-@click.option("--junit", type=click.Path(path_type=Path, dir_okay=False), metavar="FILE", help="Also write JUnit XML.")
+@junit_option
 @click.pass_obj
 def run(
     arguments: list[str],
@@ -81,8 +82,9 @@ def run(
     from convprof.results.run_file import RunWriter
     from convprof.results.tally import tally
 
-    path = _output_path(output, resume, force, junit)
+    path = _output_path(output, resume, force)
     problems, refs, settings = load_problems(sources, overrides, patterns), select(kernels), Settings(**options)
+    protect(path, junit, [*sources, *(ref.path for ref in refs)])
     if shard:
         problems = list(filter(shard.takes, problems))
     with closing(CaseIndex()) as index:
@@ -162,7 +164,7 @@ def _print_results(path: Path, counts: "Tally", junit: Path | None) -> None:
     notice(f"saved {path}")
 
 
-def _output_path(output: Path | None, resume: bool, force: bool, junit: Path | None) -> Path:
+def _output_path(output: Path | None, resume: bool, force: bool) -> Path:
     if resume and force:
         raise InputError("--resume continues a run and --force replaces it; pass one of them")
     if output is None:
@@ -171,8 +173,6 @@ def _output_path(output: Path | None, resume: bool, force: bool, junit: Path | N
         stem = time.strftime("run-%Y%m%d-%H%M%S")
         names = (Path("reports", f"{stem}{f'-{index}' if index > 1 else ''}.jsonl") for index in count(1))
         return next(name for name in names if not name.exists())
-    if junit and junit.resolve() == output.resolve():
-        raise InputError(f"--junit would overwrite the run {output}; give it a file of its own")
     if output.exists() and not output.is_file():
         raise InputError(f"{output} is not a regular file; name one, as in -o run.jsonl")
     if output.exists() and not (resume or force):

@@ -49,6 +49,8 @@ def require_same_conditions(path: Path, stored: Header, now: Header) -> None:
     changes += setting_changes(stored, now)
     if stored.shard != now.shard:
         changes.append(f"--shard was {stored.shard or 'not given'}, and is now {now.shard or 'not given'}")
+    if stored.command.startswith("convprof gate "):
+        changes.append("it holds a gate")
     known = {kernel.name for kernel in stored.kernels}
     changes += [f"kernel {kernel.name} was not part of it" for kernel in now.kernels if kernel.name not in known]
     if changes:

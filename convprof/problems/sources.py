@@ -89,6 +89,8 @@ def _read_stream(
     stream: BinaryIO, path: Path | None, label: str, mistakes: Mistakes, batch_is_set: bool
 ) -> list[Entry]:
     data = stream.read(MAX_YAML_BYTES + 1)
+    if data.startswith(b'{"format":"convprof-run"'):
+        raise Mistake("is a run, not a list of problems; convprof show prints it")
     if (entries := imported(data, stream, path, Findings(label, mistakes), batch_is_set)) is not None:
         return entries
     if len(data) > MAX_YAML_BYTES:

@@ -144,7 +144,7 @@ def _notes(judgements: Sequence[Judgement], asked_percent: float | None) -> list
         notes.append(
             f"Threshold {thresholds[False]:g}% and no interval where a side was measured in one process: "
             f"identical code can differ by 10% between processes{', so expect false alarms' if risky else ''}. "
-            "To see less, use run --repeat 5 or convprof gate."
+            "To detect smaller changes, use run --repeat 5 or convprof gate."
         )
     if any(each.verdict is Verdict.INCONCLUSIVE for each in judgements):
         notes.append("To settle the inconclusive cases, run with a larger --repeat, or use convprof gate.")

@@ -1,4 +1,4 @@
-"""What a release stored opens whole in every later one. Never regenerate these files: add a folder for a new version."""
+"""What a release stored opens whole in every later one. Never regenerate these files; add a folder instead."""
 
 import json
 from pathlib import Path

@@ -1,0 +1,39 @@
+"""Keeps a command's output files from replacing what the user would miss."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from convprof.errors import InputError
+
+
+def _only_xml_is_replaced(_context: click.Context, _parameter: click.Parameter, path: Path | None) -> Path | None:
+    if path and path.is_file():
+        with path.open("rb") as file:
+            start = file.read(256).lstrip(b"\xef\xbb\xbf \t\r\n")
+        if start and not start.startswith(b"<"):
+            raise InputError(f"--junit would overwrite {path}, which is not XML; give it a file of its own")
+    return path
+
+
+junit_option = click.option(
+    "--junit",
+    type=click.Path(path_type=Path, dir_okay=False),
+    callback=_only_xml_is_replaced,
+    metavar="FILE",
+    help="Also write JUnit XML.",
+)
+
+
+def protect(output: Path | None, junit: Path | None, inputs: Iterable[str | Path]) -> None:
+    """`inputs` may hold names that are no files, such as shipped sets and inline problems."""
+    if not output:
+        return
+    if junit and junit.resolve() == output.resolve():
+        raise InputError(f"--junit would overwrite the run {output}; give it a file of its own")
+    for each in inputs:
+        with suppress(OSError, ValueError):
+            if output.samefile(each):
+                raise InputError(f"-o would overwrite {output}, which this command reads; choose another file")
