@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from convprof.devices.target import Target
 from convprof.kernel.contract import Kernel
 from convprof.problems.problem import Problem
-from convprof.results.case import Config, config_key
+from convprof.results.case import Config, as_typed, config_key
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,11 +45,6 @@ def choose(
             if not choices:
                 return f"has no config with {key}={text} here; it offers {', '.join(values)}"
     return choices[: {"off": 1, "quick": kernel.quick_configs, "full": None}[tune]]
-
-
-def as_typed(value: object) -> str:
-    """A config's value as `--config` takes it."""
-    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
 def _matches(value: object, text: str) -> bool:

@@ -9,11 +9,11 @@ from typing import Any
 import convprof
 from convprof.devices.cache import CompileError
 from convprof.devices.target import floor
-from convprof.kernel.choice import Choice, as_typed
+from convprof.kernel.choice import Choice
 from convprof.kernel.contract import KernelTraits, Unsupported
 from convprof.measure.messages import Job
 from convprof.problems.inline import to_inline
-from convprof.results.case import Case, Status
+from convprof.results.case import Case, Status, as_typed
 from convprof.results.header import Machine
 
 _LONGEST_REASON = 400

@@ -1,13 +1,12 @@
 """The results of a run as flat rows of JSON values."""
 
-import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from convprof.problems.problem import Problem
 from convprof.report.labels import problem_labels
 from convprof.report.problem_rows import problem_row
-from convprof.results.case import Case, Conditions, Config, LaunchInfo, Status
+from convprof.results.case import Case, Conditions, Config, LaunchInfo, Status, as_typed
 from convprof.results.measurement import KernelResult, Measurement, kernel_results
 from convprof.results.payoff import Payoff, Payoffs
 from convprof.results.rates import gbps, roofline_share, tflops
@@ -71,10 +70,7 @@ def brief_rows(runs: Sequence[Run], every_config: bool) -> tuple[list[str], list
 
 def config_text(config: Config) -> str:
     """In the KEY=VALUE form of --config."""
-    return " ".join(
-        f"{key}={value if type(value) in (str, int) else json.dumps(value, separators=(',', ':'))}"
-        for key, value in config.items()
-    )
+    return " ".join(f"{key}={as_typed(value)}" for key, value in config.items())
 
 
 def launch_row(launch: LaunchInfo) -> dict[str, Any]:

@@ -17,6 +17,11 @@ def config_key(config: Config) -> str:
     return json.dumps(config, sort_keys=True, separators=(",", ":"), allow_nan=False)
 
 
+def as_typed(value: object) -> str:
+    """A config's value as `--config` takes it."""
+    return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
+
+
 class Status(StrEnum):
     OK = "ok"
     WRONG = "wrong"
