@@ -1,3 +1,5 @@
+import pytest
+
 from convprof.problems.elements import INPUT_DTYPES
 from convprof.problems.epilogue import ACTIVATIONS
 from convprof.problems.expression import FUNCTIONS, OPERATORS, VARIABLES
@@ -11,11 +13,40 @@ def test_no_shipped_set_repeats_a_name(rows):
         assert len(set(names)) == len(names)
 
 
-def test_resnet50_is_version_1_5(rows):
-    found = rows("resnet50", "--set", "n=1")
-    assert (len(found), sum(row["count"] for row in found)) == (23, 53)
-    # The model's well-known 4.09 billion multiply-adds, less its last, fully connected layer.
-    assert sum(row["flops"] * row["count"] for row in found) == 2 * (4_089_184_256 - 2048 * 1000)
+# Each model's well-known multiply-adds for one image, less its fully connected layers.
+@pytest.mark.parametrize(
+    ("name", "shapes", "layers", "multiply_adds"),
+    [
+        ("resnet50", 23, 53, 4_089_184_256 - 2048 * 1000),  # v1.5
+        ("vgg16", 9, 13, 15_470_264_320 - (7 * 7 * 512 + 4096 + 1000) * 4096),
+        ("mobilenet-v2", 30, 52, 300_774_272 - 1280 * 1000),
+        ("convnext-t", 16, 58, 4_455_531_264 - 768 * 1000),
+    ],
+)
+def test_a_model_is_whole(rows, name, shapes, layers, multiply_adds):
+    found = rows(name, "--set", "n=1")
+    assert (len(found), sum(row["count"] for row in found)) == (shapes, layers)
+    assert sum(row["flops"] * row["count"] for row in found) == 2 * multiply_adds
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "group_widths"),
+    [
+        ("conv1d", {1}, None),
+        ("conv3d", {3}, None),
+        ("depthwise", {2}, {1}),
+        ("depthwise-1d", {1}, {1}),
+        ("depthwise-3d", {3}, {1}),
+        ("large-filter", {2}, {1}),
+        ("grouped", {2}, {4, 8, 16, 32}),
+        ("odd", {2, 3}, None),
+    ],
+)
+def test_a_family_keeps_its_kind_in_the_other_layout(name, ranks, group_widths):
+    for layout in ("channels_last", "channels_first"):
+        found = load_problems([name], [f"layout={layout}", "op=all"])
+        assert {problem.rank for problem in found} == ranks
+        assert group_widths in (None, {problem.c // problem.groups for problem in found})
 
 
 def test_fused_covers_every_function_and_views_of_every_op():
