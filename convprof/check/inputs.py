@@ -3,12 +3,12 @@
 import hashlib
 from enum import Enum
 from functools import lru_cache
-from math import sqrt
+from math import ceil, log2, sqrt
 from typing import Any
 
 import numpy as np
 
-from convprof.check.numbers import encode
+from convprof.check.numbers import decode, encode
 from convprof.devices.device import Array
 from convprof.problems.elements import ELEMENTS
 from convprof.problems.problem import Problem
@@ -37,7 +37,7 @@ def patterns(problem: Problem) -> tuple[Pattern, ...]:
 def palette(problem: Problem, pattern: Pattern, operand: str) -> Array:
     """The bits that an operand is drawn from."""
     if operand in ("bias", "residual"):
-        return uniform_palette(problem.bias_dtype if operand == "bias" else problem.out_dtype)
+        return _addends(problem, pattern, problem.bias_dtype if operand == "bias" else problem.out_dtype)
     if operand == "scales":
         return encode(_scales(pattern), "fp32")
     if pattern is Pattern.UNIFORM:
@@ -46,14 +46,29 @@ def palette(problem: Problem, pattern: Pattern, operand: str) -> Array:
     # Before an integer output, an epilogue is there to scale the sums down.
     largest_sum = 2.0**24 if problem.epilogue and out.is_integer else min(2.0**24, out.largest)
     largest_sum /= 2 if problem.filter_scale else 1
-    variance = problem.terms * (1 + _SHARE_BEYOND_TF32 * _BEYOND_TF32**2 if pattern is Pattern.WIDE else 1)
-    density = min(1.0, largest_sum / _SIGMAS / sqrt(variance))  # of each operand; a product needs both
+    density = min(1.0, largest_sum / _reach(problem, pattern))  # of each operand; a product needs both
     pairs = max(1, int(density * _PALETTE_SIZE / 2))
     values = np.zeros(_PALETTE_SIZE)
     values[: 2 * pairs] = np.tile([1.0, -1.0], pairs)
     if pattern is Pattern.WIDE and operand == "a":
         values[: 2 * int(pairs * _SHARE_BEYOND_TF32)] *= _BEYOND_TF32
     return encode(values, problem.dtype)
+
+
+def _reach(problem: Problem, pattern: Pattern) -> float:
+    """How large a sum of whole numbers gets when neither operand is thinned."""
+    variance = problem.terms * (1 + _SHARE_BEYOND_TF32 * _BEYOND_TF32**2 if pattern is Pattern.WIDE else 1)
+    return _SIGMAS * sqrt(variance)
+
+
+def _addends(problem: Problem, pattern: Pattern, dtype: str) -> Array:
+    """A sum may start at the bias, which beside whole numbers therefore has only the bits that every sum can hold."""
+    accumulator = ELEMENTS[ELEMENTS[problem.dtype].accumulator]
+    if pattern is Pattern.UNIFORM or accumulator.is_integer:
+        return uniform_palette(dtype)
+    reach = _reach(problem, pattern) * (2 if problem.filter_scale else 1)
+    step = min(1.0, 2.0 ** (ceil(log2(reach)) - accumulator.precision_bits))
+    return encode(np.rint(decode(np, uniform_palette(dtype), dtype) / step) * step, dtype)
 
 
 def _scales(pattern: Pattern) -> Array:

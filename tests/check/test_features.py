@@ -62,6 +62,22 @@ def test_the_short_form_gets_further_operands_by_name(run_cases, write):
     assert result.statuses == {"fused": "ok"}
 
 
+def test_a_sum_may_start_at_the_bias_but_not_at_a_rounded_one(run_cases, write):
+    source = """
+        DEVICE = "cpu"
+        FEATURES = ("epilogue",)
+
+        def run(problem, x, w, y, bias):
+            y[...] = bias{}[:, None, None]
+            for c in range(problem.c):
+                y += x[:, c : c + 1] * w[None, :, c]
+        """
+    exact, rounded = write("exact.py", source.format("")), write("rounded.py", source.format(".astype('float16')"))
+    layer = "c=3,300 size=9 k=32 filter=1 dtype=fp32,fp64 epilogue.bias=true"
+    result = run_cases(layer, "--kernel", exact, "--kernel", rounded, "--check-only")
+    assert {(case["kernel"], case["status"]) for case in result.cases} == {("exact", "ok"), ("rounded", "wrong")}
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_each_function_means_what_it_does_in_pytorch(name):
     torch = pytest.importorskip("torch")
