@@ -13,6 +13,7 @@ from convprof.kernel import Bound, Built, Config, Operands, Problem, Target, Tor
 DEVICE = ("cpu", "cuda")
 PEER = True
 BUILDS_ON_DEVICE = True
+FEATURES = ("epilogue",)
 
 _DTYPES = ("fp64", "fp32", "tf32", "fp16", "bf16")
 
@@ -34,6 +35,8 @@ def configs(problem: Problem, target: Target) -> Sequence[Config] | str:
         return f"PyTorch has no convolution from {problem.dtype} to {problem.out_dtype}"
     if target.kind == "cpu" and problem.op != "fprop" and problem.dtype in ("fp16", "bf16"):
         return "on most CPUs, PyTorch keeps the sums of a 16-bit gradient in 16 bits"
+    if problem.epilogue and (target.kind == "cuda" or problem.epilogue.stated() != {"bias": True}):
+        return "takes no epilogue but a plain bias, and that only on the CPU"
     if any(after < 0 for _, after in problem.pad):
         return "needs an output padding below the stride"
     return [{"search": False}, {"search": True}] if target.kind == "cuda" else [{"search": False}]
@@ -46,7 +49,10 @@ def build(problem: Problem, config: Config, target: Target) -> Built:
 def bind(built: Built, operands: Operands) -> Bound:
     problem, search, calls = built.state
     a, b, out = (as_torch(tensor) for tensor in (operands.a, operands.b, operands.out))
-    bound: Bound = calls.bind(partial(_with_flags, problem, search, _convolution(problem, a, b, out)), out)
+    convolve = _convolution(problem, a, b, operands.bias and as_torch(operands.bias), out)
+    if operands.out.device == "cuda":
+        convolve = partial(_with_flags, problem, search, convolve)
+    bound: Bound = calls.bind(convolve, out)
     if not search:
         return bound
     return replace(bound, launch=lambda stream: _search_thread().submit(bound.launch, stream).result())
@@ -66,7 +72,7 @@ def _with_flags(problem: Problem, search: bool, convolve: Callable[[], Any]) -> 
     return convolve()
 
 
-def _convolution(problem: Problem, a: Any, b: Any, out: Any) -> Callable[[], Any]:
+def _convolution(problem: Problem, a: Any, b: Any, bias: Any, out: Any) -> Callable[[], Any]:
     import torch
 
     # PyTorch pads both ends alike; as its own padding="same" does, the rest is added to the input by a copy.
@@ -80,9 +86,14 @@ def _convolution(problem: Problem, a: Any, b: Any, out: Any) -> Callable[[], Any
         return torch.nn.functional.pad(x, amounts) if any(amounts) else x
 
     if problem.op == "fprop":
-        return lambda: torch.convolution(padded(a), b, None, *geometry)
+        return lambda: torch.convolution(padded(a), b, bias, *geometry)
     if problem.op == "wgrad":
         return lambda: backward(b, padded(a), out, None, *geometry, [False, True, False])[1]
     like_x = padded(out)  # only its shape and layout are read
     inside = (..., *(slice(before, before + size) for (before, _), size in zip(extra, problem.size, strict=True)))
-    return lambda: backward(a, like_x, b, None, *geometry, [True, False, False])[0][inside]
+
+    def dgrad() -> Any:
+        dx = backward(a, like_x, b, None, *geometry, [True, False, False])[0][inside]
+        return dx if bias is None else dx.add_(bias.view(-1, *[1] * problem.rank))
+
+    return dgrad

@@ -19,6 +19,14 @@ def test_the_peer_passes_in_true_fp32(run_cases, device):
     assert {case["timer"] for case in result.cases} == {"graph" if device == "cuda" else "clock"}
 
 
+def test_on_the_cpu_the_peer_takes_a_plain_bias_and_no_other_epilogue(run_cases):
+    layer = "n=2 c=6 size=9x7 k=4 filter=3 stride=2 pad=1 dtype=fp32,fp64 transposed=false,true layout=nhwc,nchw"
+    result = run_cases(f"{layer} epilogue.bias=true", "--kernel", "torch")
+    assert [case["status"] for case in result.cases] == ["ok"] * 8, result.stdout
+    result = run_cases(f"{layer} epilogue.bias=true epilogue.activation=relu", "--kernel", "torch")
+    assert {case["status"] for case in result.cases} == {"unsupported"}
+
+
 @on_each_device
 def test_a_kernel_may_fill_its_output_or_return_a_result(run_cases, write, device):
     bodies = {
