@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from convprof.errors import InputError
+from convprof.errors import Exit, InputError
 from convprof.text import notice
 
 if TYPE_CHECKING:
+    from convprof.kernel.catalog import KernelRef
     from convprof.measure.supervisor import Supervisor
+    from convprof.results.header import Settings
+    from convprof.results.tally import Tally
 
 _Command = TypeVar("_Command", bound=Callable[..., object])
 
@@ -91,3 +94,26 @@ def introduce(supervisor: "Supervisor", device: str) -> None:
         notice("no GPU found; running on the CPU")
     for kernel in supervisor.left_out:
         notice(f"{kernel.name} is left out: {kernel.missing}")
+
+
+def has_kernels(supervisor: "Supervisor") -> bool:
+    if not supervisor.kernels:
+        notice(f"none of those kernels can run on {supervisor.machine.device}; convprof doctor says what can")
+    return bool(supervisor.kernels)
+
+
+def exit_status(counts: "Tally", refs: "Sequence[KernelRef]", settings: "Settings", finished: bool) -> Exit:
+    if counts.failures:
+        return Exit.FAILED
+    ran = counts.kernels_ok
+    idle = [ref.name for ref in refs if not ref.groups and ref.name not in ran]
+    if finished and (idle or not ran):
+        notice(f"{', '.join(idle)} ran no problem" if idle else "nothing ran")
+    if idle or not ran or not finished:
+        return Exit.NOTHING_RAN
+    for key in settings.pinned:
+        if key not in counts.config_keys:
+            raise InputError(
+                f"--config {key} pinned nothing: no kernel here has that key (convprof show --all lists them)"
+            )
+    return Exit.OK

@@ -1,14 +1,15 @@
-"""convprof merge: several runs as one."""
+"""convprof merge: several runs, or several tuning tables, as one."""
 
 from pathlib import Path
 
 import click
 
+from convprof.cli.outputs import require_writable
 from convprof.errors import InputError
 from convprof.text import notice
 
 
-@click.command(short_help="Join runs, such as the shards of a sweep, into one.")
+@click.command(short_help="Join runs, such as the shards of a sweep, or tuning tables.")
 @click.argument("paths", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False))
 @click.option("-o", "--output", metavar="FILE", required=True, type=click.Path(path_type=Path), help="Where to write.")
 @click.option("--force", is_flag=True, help="Replace FILE.")
@@ -16,21 +17,46 @@ def merge(paths: tuple[Path, ...], output: Path, force: bool) -> None:
     """Write the cases of every RUN to FILE, each once.
 
     The runs may be of different device models, but must share their settings and their kernels' sources.
+
+    Tuning tables merge too, if their limits are the same. The newest winner of a problem, device model and library
+    versions is kept.
     """
+    from convprof.results.json_lines import TABLE, is_of_format
+
+    distinct = list({path.resolve(): path for path in paths}.values())
+    (_merge_tables if is_of_format(paths[0], TABLE) else _merge_runs)(distinct, output, force)
+    notice(f"saved {output}")
+
+
+def _merge_runs(paths: list[Path], output: Path, force: bool) -> None:
     from convprof.results.merging import choose_sources, chosen_cases, merged_header
     from convprof.results.run_file import RunWriter, streamed_run
 
     headers = {}
-    for path in {path.resolve(): path for path in paths}.values():
+    for path in paths:
         with streamed_run(path) as (header, _):
             headers[path] = header
-    if output.exists() and any(map(output.samefile, headers)):
-        raise InputError(f"{output} is one of the runs to merge; give -o a file of its own")
-    if output.exists() and not force:
-        raise InputError(f"{output} exists; replace it with --force")
-    header, sources = merged_header(headers), choose_sources(list(headers))
+    _require_free(output, paths, force, "runs")
+    header, sources = merged_header(headers), choose_sources(paths)
     with RunWriter.create(output, header, force) as writer:
-        for path in headers:
+        for path in paths:
             for case in chosen_cases(path, sources):
                 writer.write(case)
-    notice(f"saved {output}")
+
+
+def _merge_tables(paths: list[Path], output: Path, force: bool) -> None:
+    from convprof.results.table_file import read_tuning_table, require_same_limits, save_tuning_table
+
+    first, *others = tables = [read_tuning_table(path) for path in paths]
+    _require_free(output, paths, force, "tables")
+    require_writable(output, False, force, "table")
+    require_same_limits({path: table.limits for path, table in zip(paths, tables, strict=True)})
+    merged = first.with_winners(winner for table in others for winner in table.winners)
+    save_tuning_table(output, lambda _: merged, replace=True)
+
+
+def _require_free(output: Path, paths: list[Path], force: bool, nouns: str) -> None:
+    if output.exists() and any(map(output.samefile, paths)):
+        raise InputError(f"{output} is one of the {nouns} to merge; give -o a file of its own")
+    if output.exists() and not force:
+        raise InputError(f"{output} exists; replace it with --force")

@@ -27,6 +27,15 @@ junit_option = click.option(
 )
 
 
+def require_writable(output: Path, resume: bool, force: bool, noun: str) -> None:
+    if resume and force:
+        raise InputError(f"--resume continues a {noun} and --force replaces it; pass one of them")
+    if output.exists() and not output.is_file():
+        raise InputError(f"{output} is not a regular file; name one, as in -o {noun}.jsonl")
+    if output.exists() and not (resume or force):
+        raise InputError(f"{output} exists; continue it with --resume or replace it with --force")
+
+
 def protect(output: Path | None, junit: Path | None, inputs: Iterable[str | Path]) -> None:
     """`inputs` may hold names that are no files, such as shipped sets and inline problems."""
     if not output:

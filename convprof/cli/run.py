@@ -9,20 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from convprof.cli.measuring import config_options, introduce, kernel_option, timing_options
-from convprof.cli.outputs import junit_option, protect
+from convprof.cli.measuring import config_options, exit_status, has_kernels, introduce, kernel_option, timing_options
+from convprof.cli.outputs import junit_option, protect, require_writable
 from convprof.cli.sources import source_options
 from convprof.cli.spreading import Devices, Placement, Shard, open_devices, spreading_options
 from convprof.errors import Exit, InputError
 from convprof.text import notice
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
-
-    from convprof.kernel.catalog import KernelRef
     from convprof.measure.runner import Plan
     from convprof.results.case_index import CaseIndex
-    from convprof.results.header import Header, Settings
+    from convprof.results.header import Header
     from convprof.results.tally import Tally
 
 
@@ -93,10 +90,7 @@ def run(
         with open_devices(Placement(device, cluster, each_gpu_model), refs, timeout, budget, resumed) as devices:
             for supervisor in devices.supervisors:
                 introduce(supervisor, device)
-                if not supervisor.kernels:
-                    notice(
-                        f"none of those kernels can run on {supervisor.machine.device}; convprof doctor says what can"
-                    )
+                if not has_kernels(supervisor):
                     return Exit.NOTHING_RAN
             header = joined([make_header(supervisor, settings, arguments) for supervisor in devices.supervisors])
             header = replace(header, shard=str(shard) if shard else None)
@@ -116,7 +110,7 @@ def run(
     if shard and not problems:
         notice(f"no problem falls in shard {shard}")
         return Exit.OK
-    return _status(counts, refs, settings, finished)
+    return exit_status(counts, refs, settings, finished)
 
 
 def _index_stored(path: Path, index: "CaseIndex") -> "Header":
@@ -165,33 +159,11 @@ def _print_results(path: Path, counts: "Tally", junit: Path | None) -> None:
 
 
 def _output_path(output: Path | None, resume: bool, force: bool) -> Path:
-    if resume and force:
-        raise InputError("--resume continues a run and --force replaces it; pass one of them")
     if output is None:
         if resume:
             raise InputError("--resume needs the run to continue: pass -o FILE")
         stem = time.strftime("run-%Y%m%d-%H%M%S")
         names = (Path("reports", f"{stem}{f'-{index}' if index > 1 else ''}.jsonl") for index in count(1))
         return next(name for name in names if not name.exists())
-    if output.exists() and not output.is_file():
-        raise InputError(f"{output} is not a regular file; name one, as in -o run.jsonl")
-    if output.exists() and not (resume or force):
-        raise InputError(f"{output} exists; continue it with --resume or replace it with --force")
+    require_writable(output, resume, force, "run")
     return output
-
-
-def _status(counts: "Tally", refs: "Sequence[KernelRef]", settings: "Settings", finished: bool) -> Exit:
-    if counts.failures:
-        return Exit.FAILED
-    ran = counts.kernels_ok
-    idle = [ref.name for ref in refs if not ref.groups and ref.name not in ran]
-    if finished and (idle or not ran):
-        notice(f"{', '.join(idle)} ran no problem" if idle else "nothing ran")
-    if idle or not ran or not finished:
-        return Exit.NOTHING_RAN
-    for key in settings.pinned:
-        if key not in counts.config_keys:
-            raise InputError(
-                f"--config {key} pinned nothing: no kernel here has that key (convprof show --all lists them)"
-            )
-    return Exit.OK

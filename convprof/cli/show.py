@@ -1,4 +1,4 @@
-"""convprof show: stored runs as tables."""
+"""convprof show: stored runs and tuning tables, for people and programs."""
 
 import sys
 from fnmatch import fnmatchcase
@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING
 
 import click
 
+from convprof.errors import InputError
 from convprof.text import notice, printable
 
 if TYPE_CHECKING:
     from convprof.results.run_file import Run
 
 
-@click.command(short_help="Print stored runs as tables, CSV, JSON or Markdown.")
+@click.command(short_help="Print runs or tuning tables as text, CSV, JSON or Markdown.")
 @click.argument("paths", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False))
 @click.option(
     "--format",
@@ -30,15 +31,21 @@ if TYPE_CHECKING:
 def show(
     paths: tuple[Path, ...], output_format: str, every_config: bool, globs: tuple[str, ...], launches: bool
 ) -> None:
-    """Print the results in each RUN, a file that `convprof run` wrote.
+    """Print the results in each RUN, a file that `convprof run` wrote, or the winners in tuning tables.
 
     The exit status is 0 for a readable run, even one with failed cases.
     """
     from convprof.report.case_rows import brief_rows, case_columns, case_rows
     from convprof.report.export import write_csv, write_json, write_markdown, write_table
     from convprof.report.summary import write_summary
+    from convprof.results.json_lines import TABLE, is_of_format
     from convprof.results.run_file import collector_paused, read_run
 
+    if is_of_format(paths[0], TABLE):
+        if every_config or launches:
+            raise InputError(f"--all and --launches are for runs; {paths[0]} is a tuning table, with winners only")
+        _write_winners(paths, output_format, globs)
+        return
     with collector_paused():
         runs = [_matching(read_run(path), globs) for path in paths]
         rows = (row for run in runs for row in case_rows(run, every_config))
@@ -57,6 +64,21 @@ def show(
                 if len(runs) > 1:
                     print("\n" * bool(index) + printable(f"==> {run.path} <=="))
                 write_summary(run, sys.stdout)
+
+
+def _write_winners(paths: tuple[Path, ...], output_format: str, globs: tuple[str, ...]) -> None:
+    from convprof.report.winners import write_winners
+    from convprof.results.table_file import read_tuning_table
+    from convprof.results.tuning_table import Limits
+
+    winners = []
+    for path in paths:
+        table = read_tuning_table(path)
+        if table.limits != Limits():
+            notice(f"{path}: tuned with {table.limits}")
+        kept = _matching_names(path, [winner.problem.name for winner in table.winners], globs)
+        winners += [winner for winner in table.winners if winner.problem.name in kept]
+    write_winners(winners, output_format, sys.stdout)
 
 
 def _write_launches(runs: list["Run"], output_format: str, every_config: bool) -> None:
@@ -80,11 +102,15 @@ def _matching(run: "Run", globs: tuple[str, ...]) -> "Run":
 
     if not globs:
         return run
-    names = {case.problem.name for case in run.cases}
-    kept = {name for name in names if _matches(name, globs)}
-    if names and not kept:
-        notice(f"{run.path}: no problem's name matches {' or '.join(globs)}; one is named {run.cases[0].problem.name}")
+    kept = _matching_names(run.path, [case.problem.name for case in run.cases], globs)
     return replace(run, cases=tuple(case for case in run.cases if case.problem.name in kept))
+
+
+def _matching_names(path: Path, names: list[str], globs: tuple[str, ...]) -> set[str]:
+    kept = {name for name in set(names) if not globs or _matches(name, globs)}
+    if names and not kept:
+        notice(f"{path}: no problem's name matches {' or '.join(globs)}; one is named {names[0]}")
+    return kept
 
 
 def _matches(name: str, globs: tuple[str, ...]) -> bool:

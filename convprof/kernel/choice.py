@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from convprof.devices.target import Target
-from convprof.kernel.contract import Kernel
+from convprof.kernel.contract import Built, Kernel, Unsupported
 from convprof.problems.problem import Problem
 from convprof.results.case import Config, as_typed, config_key
 
@@ -45,6 +45,11 @@ def choose(
             if not choices:
                 return f"has no config with {key}={text} here; it offers {', '.join(values)}"
     return choices[: {"off": 1, "quick": kernel.quick_configs, "full": None}[tune]]
+
+
+def require_workspace_within(built: Built, most_bytes: int | None) -> None:
+    if most_bytes is not None and built.workspace_bytes > most_bytes:
+        raise Unsupported(f"needs {built.workspace_bytes:,} bytes of workspace, and the limit is {most_bytes:,}")
 
 
 def _matches(value: object, text: str) -> bool:

@@ -86,6 +86,7 @@ class KernelTraits:
     builds_on_device: bool
     builds_ahead: bool  # worth building in another process, before its turn
     slow_builds: bool = False  # no other kernel waits for them
+    deterministic: bool = False  # equal inputs give equal bits, in every config
 
 
 @dataclass(frozen=True, slots=True)

@@ -69,6 +69,7 @@ def load(ref: KernelRef, device_kind: str | None = None) -> Kernel:
         builds_on_device=builds_on_device,
         builds_ahead=steps is module and not builds_on_device,
         slow_builds=steps is module and not builds_on_device and bool(getattr(module, "SLOW_BUILDS", False)),
+        deterministic=bool(getattr(module, "DETERMINISTIC", False)),
     )
     quick = getattr(module, "QUICK_CONFIGS", None if peer else _QUICK_CONFIGS)
     return Kernel(traits, features, quick, steps.configs, _returning(Built, steps.build), _returning(Bound, steps.bind))

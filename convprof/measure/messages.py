@@ -48,6 +48,7 @@ class Job:
     alone: bool = False  # build and time each case by itself, to find which one faults
     defers: bool = False  # leave out a kernel with slow builds that are not in the cache, and answer `Deferred`
     failed_builds: FailedBuilds = field(default_factory=dict)
+    most_workspace_bytes: int | None = None  # a config that needs more is unsupported
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ from convprof.check.checker import Checker, Finding
 from convprof.check.inputs import Pattern
 from convprof.devices.device import Device
 from convprof.devices.target import floor
-from convprof.kernel.choice import Choice, choose
+from convprof.kernel.choice import Choice, choose, require_workspace_within
 from convprof.kernel.contract import Built, Kernel
 from convprof.measure import sampling
 from convprof.measure.messages import Job, Step
@@ -108,7 +108,9 @@ class Search:
             for choice, result in zip(choices, results, strict=True):
                 self._send(Step("building", kernel.traits.name, choice, shared=not in_turn and len(choices) > 1))
                 with self._blaming(kernel, choice, Status.BUILD_FAILED):
-                    cases.append((choice, result()))
+                    built = result()
+                    require_workspace_within(built, self._job.most_workspace_bytes)
+                    cases.append((choice, built))
         return cases
 
     def _select(self, kernel: Kernel, cases: list[tuple[Choice, Built]]) -> list[_Finalist]:

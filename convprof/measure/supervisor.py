@@ -85,6 +85,10 @@ class Supervisor:
         for process in filter(None, [*self._spares, self._builder, self._slow_builder]):
             process.stop()
 
+    def drop_kernel(self, name: str) -> None:
+        del self.kernels[name]
+        self.refs = tuple(ref for ref in self.refs if ref.name != name)
+
     def retire_worker(self) -> None:
         """The next job gets a fresh process."""
         if self._worker:

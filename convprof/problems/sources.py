@@ -91,6 +91,8 @@ def _read_stream(
     data = stream.read(MAX_YAML_BYTES + 1)
     if data.startswith(b'{"format":"convprof-run"'):
         raise Mistake("is a run, not a list of problems; convprof show prints it")
+    if data.startswith(b'{"format":"convprof-table"'):
+        raise Mistake("is a tuning table, not a list of problems; convprof show prints it")
     if (entries := imported(data, stream, path, Findings(label, mistakes), batch_is_set)) is not None:
         return entries
     if len(data) > MAX_YAML_BYTES:

@@ -15,9 +15,7 @@ from convprof.problems.view import Views
 from convprof.results.case import Case
 from convprof.results.codec import LARGEST, Decoder, Malformed, dataclass_decoder, encode, expected, field_values
 from convprof.results.header import Header
-
-FORMAT = "convprof-run"
-VERSION = 1
+from convprof.results.json_lines import RUN
 
 decode_header = dataclass_decoder(Header)
 _FEATURE_DECODERS: dict[str, Decoder] = {"epilogue": dataclass_decoder(Epilogue), "view": dataclass_decoder(Views)}
@@ -25,7 +23,7 @@ _FEATURE_DECODERS: dict[str, Decoder] = {"epilogue": dataclass_decoder(Epilogue)
 
 def encode_header(header: Header) -> dict[str, Any]:
     """Defaults are spelled out, so that a later release may change them."""
-    record = {"format": FORMAT, "version": VERSION, **encode(header, keep_defaults=True)}
+    record = {"format": RUN.name, "version": RUN.version, **encode(header, keep_defaults=True)}
     return {
         key: value for key, value in record.items() if value or key not in ("other_machines", "shard", "imported_from")
     }
@@ -38,17 +36,14 @@ def encode_case(case: Case) -> dict[str, Any]:
     return {key: encode(value) for key, value in record.items()}
 
 
-class CaseDecoder:
-    """Cases of one problem share one `Problem`, which is then built and checked once."""
+class ProblemDecoder:
+    """Records of one problem share one `Problem`, which is then built and checked once."""
 
-    def __init__(self, skipped: Collection[str] = (), most_problems: int | None = None) -> None:
+    def __init__(self, most_problems: int | None = None) -> None:
         self._most_problems = most_problems  # to remember
-        self._decode_case = _case_decoder(frozenset(skipped))
         self._problems: dict[tuple[str, str, int], Problem] = {}
 
-    def __call__(self, record: Any) -> Case:
-        if type(record) is not dict:
-            raise expected("a case", record)
+    def __call__(self, record: dict[str, Any]) -> Problem:
         problem_id, name, count = record.get("id"), record.get("name", ""), record.get("count", 1)
         if type(problem_id) is not str:
             raise expected("text", problem_id, "id")
@@ -64,7 +59,18 @@ class CaseDecoder:
             if len(self._problems) == self._most_problems:
                 self._problems.clear()
             problem = self._problems[key] = _decode_problem(stated, *key)
-        case = self._decode_case(record, problem)
+        return problem
+
+
+class CaseDecoder:
+    def __init__(self, skipped: Collection[str] = (), most_problems: int | None = None) -> None:
+        self._decode_case = _case_decoder(frozenset(skipped))
+        self._decode_problem = ProblemDecoder(most_problems)
+
+    def __call__(self, record: Any) -> Case:
+        if type(record) is not dict:
+            raise expected("a case", record)
+        case = self._decode_case(record, self._decode_problem(record))
         if case.samples_us and min(case.samples_us) < 0:
             raise expected("times of 0 or more", min(case.samples_us), "samples_us")
         return case

@@ -24,6 +24,7 @@ from convprof.kernel import (
 
 DEVICE = "cuda"
 FEATURES = ("epilogue", "view", "filter_scale")
+DETERMINISTIC = True
 ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 
 _SOURCE = Path(__file__).with_name("direct.cu")

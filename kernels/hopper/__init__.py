@@ -26,6 +26,7 @@ from .tilings import ranked
 
 DEVICE = "cuda"
 FEATURES = ("epilogue", "view", "filter_scale")
+DETERMINISTIC = True
 QUICK_CONFIGS = 6
 ARCHS = ("sm_90a",)
 

@@ -22,6 +22,7 @@ from convprof.kernel import (
 
 DEVICE = "cpu"
 FEATURES = ("epilogue", "view", "filter_scale")
+DETERMINISTIC = True
 
 Array = Any
 _TILE_ELEMENTS = 1 << 20

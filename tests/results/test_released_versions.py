@@ -5,15 +5,20 @@ from pathlib import Path
 
 import pytest
 
-from convprof.results.records import VERSION, encode_case, encode_header
+from convprof.problems.problem import Problem
+from convprof.results.json_lines import RUN, TABLE
+from convprof.results.records import encode_case, encode_header
 from convprof.results.run_file import read_run
+from convprof.results.table_file import read_tuning_table
 
 DATA = Path(__file__).parents[1] / "data"
 RUNS = sorted(DATA.glob("version-*/*.jsonl"))
+TABLES = sorted(DATA.glob("tables/*.jsonl"))
 
 
 def test_every_version_has_a_fixture():
-    assert {path.parent.name for path in RUNS} == {f"version-{number}" for number in range(1, VERSION + 1)}
+    assert {path.parent.name for path in RUNS} == {f"version-{number}" for number in range(1, RUN.version + 1)}
+    assert {path.stem for path in TABLES} == {f"version-{number}" for number in range(1, TABLE.version + 1)}
 
 
 @pytest.mark.parametrize("path", RUNS, ids=lambda path: f"{path.parent.name}-{path.stem}")
@@ -33,3 +38,13 @@ def test_version_1_shows_its_results(cli):
     assert found["plain", "drops_tap"]["status"] == "wrong"
     assert found["res4.3x3", "hopper"]["time_us"] == pytest.approx(39.9, abs=0.05)
     assert found["res4.3x3", "cudnn"]["launches"][0]["name"] == "memset"
+
+
+@pytest.mark.parametrize("path", TABLES, ids=lambda path: path.stem)
+def test_nothing_of_a_tuning_table_is_lost_and_ids_hold(cli, path):
+    assert cli("merge", path, "-o", "again.jsonl").exit_code == 0
+    lines = zip(path.read_text().splitlines(), Path("again.jsonl").read_text().splitlines(), strict=True)
+    for stored, kept in (map(json.loads, pair) for pair in lines):
+        assert {key: kept[key] for key in stored} | {"version": 0} == stored | {"version": 0}
+    problems = [winner.problem for winner in read_tuning_table(path).winners]
+    assert problems and all(Problem.from_stated(problem.stated()).id == problem.id for problem in problems)

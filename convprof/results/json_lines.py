@@ -1,0 +1,140 @@
+"""Reads the files that convprof stores: JSON Lines, with a header that names the format and its version."""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from io import BufferedReader, TextIOWrapper
+from pathlib import Path
+from typing import Any, TypeVar
+
+from convprof import __version__
+from convprof.errors import InputError
+from convprof.results.codec import Malformed, expected
+from convprof.text import notice
+
+BATCH = 2**15  # characters
+_LONGEST_HEADER = 2**24  # characters; a foreign file may have no line ends at all
+
+dumps = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_loads = json.JSONDecoder().decode
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    name: str
+    version: int  # the newest
+    noun: str
+    command: str  # that writes it
+
+
+RUN = Format("convprof-run", 1, "run", "convprof run -o FILE")
+TABLE = Format("convprof-table", 1, "tuning table", "convprof tune -o FILE")
+
+
+def is_of_format(path: Path, form: Format) -> bool:
+    """Only regular files are looked into, since a pipe can be read but once."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                record = _first_record(file)[2]
+            return type(record) is dict and record.get("format") == form.name
+    return False
+
+
+def open_stored(path: Path, form: Format) -> BufferedReader:
+    try:
+        return path.open("rb")
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file; {form.command} writes a {form.noun}") from None
+    except IsADirectoryError:
+        raise InputError(f"{path} is a directory; name the {form.noun} files in it, as in {path / '*.jsonl'}") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_header(
+    path: Path, file: BufferedReader, form: Format, decode: Callable[[Any], _Value]
+) -> tuple[_Value, TextIOWrapper, int]:
+    """The header, the lines after it, and the number of the first of those."""
+    start = file.peek()
+    number, line, record, lines = _first_record(file)
+    if type(record) is not dict or record.get("format") != form.name:
+        raise InputError(f"{path} {_why_no_header(start, line, record, form)}")
+    version = record.get("version")
+    if type(version) is int and version > form.version:
+        raise InputError(
+            f"{path} is a version {version} {form.noun}, and convprof {__version__} reads up to version "
+            f"{form.version}; upgrade convprof"
+        )
+    try:
+        if type(version) is not int or version < 1:
+            raise expected("a whole number from 1", version, "version")
+        return decode(record), lines, number + 1
+    except Malformed as error:
+        raise InputError(f"{path}:{number}: damaged header: {error}") from None
+
+
+def _first_record(file: BufferedReader) -> tuple[int, str, Any, TextIOWrapper]:
+    lines = TextIOWrapper(file, json.detect_encoding(file.peek()), errors="replace")
+    number = 1
+    while (line := lines.readline(_LONGEST_HEADER)).isspace():
+        number += 1
+    return number, line, parse(line), lines
+
+
+def _why_no_header(start: bytes, line: str, record: Any, form: Format) -> str:
+    opening, wanted = dumps({"format": form.name})[:-1], f"a convprof {form.noun}"
+    if not line:
+        return "is empty"
+    if line == "{\n":
+        return f"is not {wanted}, which has one record to a line (jq -c restores a pretty-printed one)"
+    if record is None and (line.startswith(opening) or opening.startswith(line)):
+        return "has a header that is cut off or damaged"
+    for other in (RUN, TABLE):
+        if type(record) is dict and record.get("format") == other.name:
+            return f"is a {other.noun}, not a {form.noun}; {form.command} writes one"
+    if start.startswith(b"\x1f\x8b"):
+        return f"is a binary file (gzip), not {wanted}; unpack it first"
+    if "\0" in line or "\ufffd" in line or (b"\0" in start and not start.startswith((b"\xff\xfe", b"\xfe\xff"))):
+        return f"is a binary file, not {wanted}"
+    return f'is not {wanted}: its first line lacks "format": "{form.name}"; {form.command} writes one'
+
+
+def read_records(
+    path: Path, lines: TextIOWrapper, first_number: int, form: Format, decode: Callable[[Any], _Value]
+) -> Iterator[_Value]:
+    parsed = _parse_lines(lines)
+    for number, (line, record) in enumerate(parsed, first_number):
+        if record is None:
+            if line.isspace():
+                continue
+            if any(not later.isspace() for later, _ in parsed):
+                raise InputError(f"{path}:{number}: damaged record: not JSON; delete that line to read the rest")
+            notice(f"{path}:{number}: skipped a torn last line")
+            return
+        try:
+            yield decode(record)
+        except (Malformed, RecursionError) as error:
+            if type(record) is dict and record.get("format") == form.name:
+                raise InputError(
+                    f"{path}:{number}: a second {form.noun} starts here; keep each in a file of its own"
+                ) from None
+            raise InputError(f"{path}:{number}: damaged record: {error}; delete that line to read the rest") from None
+
+
+def _parse_lines(lines: TextIOWrapper) -> Iterator[tuple[str, Any]]:
+    """Many lines to a call where all are sound: records then share their keys, which saves time and memory."""
+    while batch := lines.readlines(BATCH):
+        records = parse(f"[{','.join(batch)}]")
+        sound = records is not None and len(records) == len(batch)
+        yield from zip(batch, records if sound else map(parse, batch), strict=True)
+
+
+def parse(line: str) -> Any:
+    """None when the line is not JSON."""
+    try:
+        return _loads(line)
+    except (ValueError, RecursionError):
+        return None

@@ -1,0 +1,100 @@
+"""Reading and writing a tuning table: JSON Lines, with a header and then one record per winner."""
+
+import fcntl
+import os
+import shutil
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from convprof.errors import InputError
+from convprof.results.codec import LARGEST, Malformed, dataclass_decoder, encode, expected, field_values
+from convprof.results.json_lines import TABLE, dumps, open_stored, read_header, read_records
+from convprof.results.records import ProblemDecoder
+from convprof.results.tuning_table import Limits, TuningTable, Winner
+
+_limits_from = dataclass_decoder(Limits)
+_winner_from = dataclass_decoder(Winner, given=1)
+
+
+def read_tuning_table(path: Path) -> TuningTable:
+    with open_stored(path, TABLE) as file:
+        limits, lines, first_number = read_header(path, file, TABLE, _decode_limits)
+        winners = read_records(path, lines, first_number, TABLE, partial(_decode_winner, ProblemDecoder()))
+        return TuningTable(limits, tuple(winners))
+
+
+def require_same_limits(limits: Mapping[object, Limits]) -> None:
+    """The keys say whose limits they are."""
+    (first, wanted), *others = limits.items()
+    for other, found in others:
+        if found != wanted:
+            raise InputError(f"{first} has {wanted}, and {other} has {found}; a table has one set of limits")
+
+
+def save_tuning_table(path: Path, revise: Callable[[TuningTable | None], TuningTable], replace: bool) -> None:
+    """In one step. Unless `replace`, `revise` gets what the file holds now, since another process may have added."""
+    target = path.resolve()
+    partial_file = target.with_name(f".convprof-{os.urandom(8).hex()}.partial")
+    try:
+        if not target.parent.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+        with _locked(target.parent):
+            table = revise(read_tuning_table(path) if target.exists() and not replace else None)
+            with partial_file.open("x", encoding="utf-8") as file:
+                file.writelines(dumps(record) + "\n" for record in _records(table))
+                file.flush()
+                os.fsync(file.fileno())
+            if target.exists():
+                shutil.copymode(target, partial_file)
+            partial_file.replace(target)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            partial_file.unlink()
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """The file itself is replaced at each save, so a lock on it would guard nothing."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _records(table: TuningTable) -> Iterator[dict[str, Any]]:
+    yield {"format": TABLE.name, "version": TABLE.version, "limits": encode(table.limits, keep_defaults=True)}
+    for winner in table.winners:
+        problem = winner.problem
+        yield encode({"id": problem.id, "name": problem.name, **field_values(winner), "problem": problem.stated()})
+
+
+def _decode_limits(header: dict[str, Any]) -> Limits:
+    try:
+        limits = _limits_from(header.get("limits"))
+        _require_size(limits.workspace_bytes or 0)
+    except Malformed as error:
+        raise error.under("limits") from None
+    return limits
+
+
+def _decode_winner(decode_problem: ProblemDecoder, record: Any) -> Winner:
+    if type(record) is not dict:
+        raise expected("a winner", record)
+    winner = _winner_from(record, decode_problem(record))
+    _require_size(winner.workspace_bytes)
+    if winner.time_us < 0:
+        raise expected("a time of 0 or more", winner.time_us, "time_us")
+    return winner
+
+
+def _require_size(size: int) -> None:
+    if not 0 <= size < LARGEST:
+        raise expected("a number of bytes", size, "workspace_bytes")
