@@ -1,18 +1,46 @@
 """A profiler for convolution kernels: is it right, how fast is it, and did it get slower?"""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from convprof.api.calling import ConvPlan, conv, conv_transpose
     from convprof.api.capturing import capture
+    from convprof.api.running import load_run, run
+    from convprof.api.swapping import swap
+    from convprof.errors import InputError, MismatchError, TableWarning
 
-__all__ = ["__version__", "capture"]
+__all__ = [
+    "ConvPlan",
+    "InputError",
+    "MismatchError",
+    "TableWarning",
+    "__version__",
+    "capture",
+    "conv",
+    "conv_transpose",
+    "load_run",
+    "run",
+    "swap",
+]
 __version__ = "0.1.0"
+
+_NAMES = {
+    "api.calling": ("ConvPlan", "conv", "conv_transpose"),
+    "api.capturing": ("capture",),
+    "api.running": ("load_run", "run"),
+    "api.swapping": ("swap",),
+    "errors": ("InputError", "MismatchError", "TableWarning"),
+}
 
 
 def __getattr__(name: str) -> object:
     """The Python interface loads on first use, so that importing convprof costs nothing."""
-    if name == "capture":
-        from convprof.api.capturing import capture
-
-        return capture
+    for module, names in _NAMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"convprof.{module}"), name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,10 +1,18 @@
-"""The error that users can mend, and the exit statuses."""
+"""The errors that users can mend, and the exit statuses."""
 
 from enum import IntEnum
 
 
 class InputError(Exception):
     """Bad input or usage. The message names the cause and, where there is one, the fix."""
+
+
+class MismatchError(InputError, ValueError):
+    """Tensors or arguments of a Python call that do not fit each other, or the plan that they were given to."""
+
+
+class TableWarning(UserWarning):
+    """A tuning table has a winner for a problem, and it is not used. The message says why."""
 
 
 class Exit(IntEnum):

@@ -14,6 +14,11 @@ from convprof.problems.problem import Problem
 from convprof.problems.yaml_writer import yaml_lines
 
 
+def require_torch(function: str) -> None:
+    if not find_spec("torch"):
+        raise InputError(f"convprof.{function} needs PyTorch: pip install 'convprof[torch]'")
+
+
 class Capture:
     """Its `problems` are there once the block has ended."""
 
@@ -29,8 +34,7 @@ def capture(path: str | PathLike[str] | None = None) -> Iterator[Capture]:
 
     Nothing is written if the block raises. A block that runs no convolution is an InputError.
     """
-    if not find_spec("torch"):
-        raise InputError("convprof.capture needs PyTorch: pip install 'convprof[torch]'")
+    require_torch("capture")
     from convprof.api.torch_recorder import recording
 
     target = None if path is None else Path(path).absolute()

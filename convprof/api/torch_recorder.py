@@ -1,4 +1,4 @@
-"""Watches PyTorch's dispatcher, below autograd and autocast, where every kind of call has become one of three."""
+"""Watches PyTorch's dispatcher, below autograd and autocast, where every kind of call has become one of a few."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,12 +10,14 @@ from torch._prims_common import suggest_memory_format
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from convprof.api.geometry import Geometry, geometry_of, layer_fields
 from convprof.problems.importers.findings import Fields, Findings, Skipped, fields_of
 from convprof.problems.mistakes import Place
 
-_DTYPES = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+DTYPES = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
 _FORWARD = ("aten::convolution", "aten::_convolution")
 _BACKWARD = "aten::convolution_backward"
+_OWN = "convprof::conv"
 _ANY_CONVOLUTION = re.compile(r"conv(?!ert)(?!.*pack)")
 
 
@@ -60,7 +62,7 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         kwargs, name = kwargs or {}, func.name().partition(".")[0]
-        if name not in (*_FORWARD, _BACKWARD) and _ANY_CONVOLUTION.search(name):
+        if name not in (*_FORWARD, _BACKWARD, _OWN) and _ANY_CONVOLUTION.search(name):
             # Under inference_mode, calls such as conv2d arrive whole.
             with self:
                 result = func.decompose(*args, **kwargs)
@@ -77,6 +79,10 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
                 for op, is_wanted in zip(("dgrad", "wgrad"), wanted, strict=False):
                     if is_wanted:
                         self._record(_layer(x, w, *steps), op, False)
+            elif name == _OWN:
+                x, w, _, bias, op, *steps, channels_last = args[:13]
+                layer = layer_fields(x.shape, w.shape, Geometry.from_flat(steps), _dtype(x, w), channels_last)
+                self._record(layer, op, bias is not None)
         return result
 
     def _record(self, layer: Fields, op: str, bias: bool) -> None:
@@ -88,34 +94,22 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
 
 def _layer(x: Any, w: Any, *steps: Any) -> Fields:
     stride, pad, dilation, transposed, output_pad, groups = steps
-    n, c, *size = x.shape
-    if x.dtype not in _DTYPES:
+    dtype = _dtype(x, w)
+    geometry = geometry_of(w.shape, stride, pad, dilation, groups, transposed, output_pad if transposed else 0)
+    return layer_fields(x.shape, w.shape, geometry, dtype, computes_channels_last(x, w))
+
+
+def _dtype(x: Any, w: Any) -> str:
+    if x.dtype not in DTYPES:
         raise Skipped(f"no problem has the type {x.dtype}")
     if not x.numel() or not w.numel():
         raise Skipped("a convolution of an empty tensor")
-    dtype = _DTYPES[x.dtype]
+    dtype = DTYPES[x.dtype]
     if dtype == "fp32" and x.is_cuda and torch.backends.cudnn.conv.fp32_precision == "tf32":
         dtype = "tf32"
+    return dtype
 
-    def per_axis(values: Sequence[int]) -> list[int]:
-        return list(values) * (len(size) if len(values) == 1 else 1)
 
-    # PyTorch computes channels last if either operand is.
-    channels_last = any(suggest_memory_format(tensor) != torch.contiguous_format for tensor in (x, w))
-    return fields_of(
-        {
-            "n": n,
-            "c": c,
-            "k": w.shape[1] * groups if transposed else w.shape[0],
-            "groups": groups,
-            "size": size,
-            "filter": list(w.shape[2:]),
-            "stride": per_axis(stride),
-            "pad": per_axis(pad),
-            "dilation": per_axis(dilation),
-            "transposed": transposed,
-            "output_pad": per_axis(output_pad) if transposed else None,
-            "dtype": dtype,
-            "layout": "channels_last" if channels_last else "channels_first",
-        }
-    )
+def computes_channels_last(x: Any, w: Any) -> bool:
+    """PyTorch does if either operand is."""
+    return any(suggest_memory_format(tensor) != torch.contiguous_format for tensor in (x, w))

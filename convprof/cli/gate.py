@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from convprof.cli.judging import deliver, verdict_options
-from convprof.cli.measuring import config_options, introduce, timing_options
+from convprof.cli.measuring import config_options, timing_options
 from convprof.cli.outputs import protect
 from convprof.cli.sources import source_options
 from convprof.errors import Exit, InputError
@@ -77,7 +77,7 @@ def gate(
     from convprof.measure.baselines import base_refs
     from convprof.measure.gating import Gate
     from convprof.measure.provenance import make_header
-    from convprof.measure.supervisor import Supervisor
+    from convprof.measure.supervisor import Supervisor, introduce
     from convprof.problems.sources import load_problems
     from convprof.report.labels import labels_by_id
     from convprof.results.gate_rule import FIRST_LOOK, THRESHOLD_PERCENT

@@ -88,14 +88,6 @@ timing_options = _together(
 )
 
 
-def introduce(supervisor: "Supervisor", device: str) -> None:
-    """Say what was decided for the user."""
-    if device == "auto" and supervisor.target.kind == "cpu":
-        notice("no GPU found; running on the CPU")
-    for kernel in supervisor.left_out:
-        notice(f"{kernel.name} is left out: {kernel.missing}")
-
-
 def has_kernels(supervisor: "Supervisor") -> bool:
     if not supervisor.kernels:
         notice(f"none of those kernels can run on {supervisor.machine.device}; convprof doctor says what can")

@@ -52,7 +52,7 @@ def _merge_tables(paths: list[Path], output: Path, force: bool) -> None:
     require_writable(output, False, force, "table")
     require_same_limits({path: table.limits for path, table in zip(paths, tables, strict=True)})
     merged = first.with_winners(winner for table in others for winner in table.winners)
-    save_tuning_table(output, lambda _: merged, replace=True)
+    save_tuning_table(output, lambda _: merged, afresh=True)
 
 
 def _require_free(output: Path, paths: list[Path], force: bool, nouns: str) -> None:

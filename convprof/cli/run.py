@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from convprof.cli.measuring import config_options, exit_status, has_kernels, introduce, kernel_option, timing_options
+from convprof.cli.measuring import config_options, exit_status, has_kernels, kernel_option, timing_options
 from convprof.cli.outputs import junit_option, protect, require_writable
 from convprof.cli.sources import source_options
 from convprof.cli.spreading import Devices, Placement, Shard, open_devices, spreading_options
@@ -72,6 +72,7 @@ def run(
     from convprof.measure.ledger import Ledger
     from convprof.measure.provenance import make_header, require_same_conditions
     from convprof.measure.runner import Plan
+    from convprof.measure.supervisor import introduce
     from convprof.problems.sources import load_problems
     from convprof.results.agreement import joined
     from convprof.results.case_index import CaseIndex

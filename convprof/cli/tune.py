@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from convprof.cli.measuring import config_options, exit_status, has_kernels, introduce, kernel_option, timing_options
+from convprof.cli.measuring import config_options, exit_status, has_kernels, kernel_option, timing_options
 from convprof.cli.outputs import protect, require_writable
 from convprof.cli.sources import source_options
 from convprof.errors import Exit, InputError
@@ -64,7 +64,7 @@ def tune(
     Exit status: 0 fine; 1 a case failed; 2 bad input; 3 nothing ran, or the budget ran out.
     """
     from convprof.kernel.catalog import select
-    from convprof.measure.supervisor import Supervisor
+    from convprof.measure.supervisor import Supervisor, introduce
     from convprof.measure.tuning import Tuner
     from convprof.problems.sources import load_problems
     from convprof.results.header import Settings

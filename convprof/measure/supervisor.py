@@ -220,5 +220,13 @@ class Supervisor:
         return message
 
 
+def introduce(supervisor: Supervisor, device: str) -> None:
+    """Say what was decided for the user."""
+    if device == "auto" and supervisor.target.kind == "cpu":
+        notice("no GPU found; running on the CPU")
+    for kernel in supervisor.left_out:
+        notice(f"{kernel.name} is left out: {kernel.missing}")
+
+
 def _without(job: Job, case: Case) -> Job:
     return replace(job, recorded=job.recorded | {(case.kernel, config_key(case.config))})

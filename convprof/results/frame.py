@@ -17,7 +17,7 @@ _COLUMNS = {
     "object": "size filter stride dilation pad output_pad",
     "float64": "time_us search_us prepare_us floor_us tflops gbps",
 }
-_TYPES = {name: kind for kind, names in _COLUMNS.items() for name in names.split()}
+TYPES = {name: kind for kind, names in _COLUMNS.items() for name in names.split()}
 _OF_PROBLEM = (
     *("name", "op", "dtype", "out_dtype", "layout", "transposed", "n", "c", "k", "groups", "count", "flops", "bytes"),
     *_COLUMNS["object"].split(),
@@ -41,7 +41,7 @@ def run_frame(runs: Iterable[Run]) -> pd.DataFrame:
         for result in kernel_results(run.cases):
             shared = about | {name: getattr(result.best.case.problem, name) for name in _OF_PROBLEM}
             rows += [_row(shared, result, measurement) for measurement in result.configs]
-    return pd.DataFrame({name: _column([row[name] for row in rows], kind) for name, kind in _TYPES.items()})
+    return pd.DataFrame({name: typed_column([row[name] for row in rows], kind) for name, kind in TYPES.items()})
 
 
 def _row(shared: dict[str, Any], result: KernelResult, measurement: Measurement) -> dict[str, Any]:
@@ -59,7 +59,7 @@ def _row(shared: dict[str, Any], result: KernelResult, measurement: Measurement)
     }
 
 
-def _column(values: list[Any], kind: str) -> "pd.Series[Any]":
+def typed_column(values: list[Any], kind: str) -> "pd.Series[Any]":
     """Left to infer the type, pandas turns integers with gaps into floats."""
     too_big = kind == "Int64" and any(value and abs(value) >= 2**63 for value in values)
     return pd.Series(values, dtype="object" if too_big else kind)

@@ -5,6 +5,8 @@ import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,15 +36,15 @@ def require_same_limits(limits: Mapping[object, Limits]) -> None:
             raise InputError(f"{first} has {wanted}, and {other} has {found}; a table has one set of limits")
 
 
-def save_tuning_table(path: Path, revise: Callable[[TuningTable | None], TuningTable], replace: bool) -> None:
-    """In one step. Unless `replace`, `revise` gets what the file holds now, since another process may have added."""
+def save_tuning_table(path: Path, revise: Callable[[TuningTable | None], TuningTable], afresh: bool) -> None:
+    """In one step. Unless `afresh`, `revise` gets what the file holds now, since another process may have added."""
     target = path.resolve()
     partial_file = target.with_name(f".convprof-{os.urandom(8).hex()}.partial")
     try:
         if not target.parent.exists():
             target.parent.mkdir(parents=True, exist_ok=True)
         with _locked(target.parent):
-            table = revise(read_tuning_table(path) if target.exists() and not replace else None)
+            table = revise(read_tuning_table(path) if target.exists() and not afresh else None)
             with partial_file.open("x", encoding="utf-8") as file:
                 file.writelines(dumps(record) + "\n" for record in _records(table))
                 file.flush()
@@ -92,7 +94,13 @@ def _decode_winner(decode_problem: ProblemDecoder, record: Any) -> Winner:
     _require_size(winner.workspace_bytes)
     if winner.time_us < 0:
         raise expected("a time of 0 or more", winner.time_us, "time_us")
-    return winner
+    try:
+        # In one spelling, so that the order of the texts is that of the times.
+        created = datetime.fromisoformat(winner.created)
+        created = created.replace(tzinfo=created.tzinfo or UTC).astimezone(UTC)
+    except (ValueError, OverflowError):
+        raise expected("an ISO 8601 time", winner.created, "created") from None
+    return replace(winner, created=created.isoformat(timespec="microseconds"))
 
 
 def _require_size(size: int) -> None:

@@ -121,6 +121,7 @@ def test_merging_keeps_the_newest_for_each_device_and_library_version(cli, tune)
     tables = [
         edited("table.jsonl", "gpu.jsonl", device="H100", kernel="hopper"),
         edited("table.jsonl", "newer.jsonl", kernel="newer", created="2999-01-01T00:00:00+00:00"),
+        edited("table.jsonl", "east.jsonl", kernel="earlier", created="2999-01-01 03:00:00+05:30"),
         edited("table.jsonl", "old.jsonl", kernel="old", libraries={"numpy": "1.0"}),
         "table.jsonl",
     ]

@@ -1,0 +1,66 @@
+"""PyTorch's convolution modules, computed by a table's winners. Pickled models refer to these classes by name."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from convprof.api.geometry import Geometry, geometry_of
+from convprof.api.torch_op import convolve, is_transformed
+from convprof.api.torch_recorder import DTYPES, computes_channels_last
+
+
+class _Tuned(nn.Module):  # type: ignore[misc]
+    """Does to its input what PyTorch does before it convolves, so that the problems are those that `capture` saw."""
+
+    convprof_table: str
+    convprof_kernels: tuple[str, ...]
+
+    def forward(self, input: Any, *arguments: Any, **keywords: Any) -> Any:
+        x, w = input, self.weight
+        is_plain = x.device.type == "cpu" and x.dtype in DTYPES and x.dim() == w.dim() and x.numel() > 0
+        if not is_plain or is_transformed():
+            return super().forward(input, *arguments, **keywords)
+        geometry = layer_geometry(self)
+        if self.transposed:
+            geometry = replace(geometry, output_pad=self._output_pad(x, *arguments, **keywords))
+        elif self.padding_mode != "zeros":
+            x = nn.functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
+        elif self.padding == "same":
+            amounts = self._reversed_padding_repeated_twice
+            extra = [amount - amounts[index - index % 2] for index, amount in enumerate(amounts)]
+            x = nn.functional.pad(x, extra) if any(extra) else x
+        channels_last = computes_channels_last(x, w)
+        return convolve(x, w, self.bias, geometry, self.convprof_table, self.convprof_kernels, channels_last, True)
+
+    def _output_pad(self, x: Any, output_size: Any = None) -> tuple[int, ...]:
+        steps = (self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation)
+        return tuple(self._output_padding(x, output_size, *steps))
+
+
+class TunedConv1d(_Tuned, nn.Conv1d): ...  # type: ignore[misc]
+
+
+class TunedConv2d(_Tuned, nn.Conv2d): ...  # type: ignore[misc]
+
+
+class TunedConv3d(_Tuned, nn.Conv3d): ...  # type: ignore[misc]
+
+
+class TunedConvTranspose1d(_Tuned, nn.ConvTranspose1d): ...  # type: ignore[misc]
+
+
+class TunedConvTranspose2d(_Tuned, nn.ConvTranspose2d): ...  # type: ignore[misc]
+
+
+class TunedConvTranspose3d(_Tuned, nn.ConvTranspose3d): ...  # type: ignore[misc]
+
+
+PLAIN: dict[Any, Any] = {tuned: tuned.__bases__[1] for tuned in _Tuned.__subclasses__()}
+TUNED = {plain: tuned for tuned, plain in PLAIN.items()}
+
+
+def layer_geometry(layer: Any) -> Geometry:
+    """With the padding that is left once the input has been padded: it is even."""
+    pad = layer._reversed_padding_repeated_twice[::2][::-1] if layer.padding_mode == "zeros" else 0
+    return geometry_of(layer.weight.shape, layer.stride, pad, layer.dilation, layer.groups, layer.transposed)

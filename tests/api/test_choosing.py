@@ -1,0 +1,103 @@
+"""Which kernel a call uses, with and without a tuning table."""
+
+import json
+import logging
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from convprof import ConvPlan, InputError, TableWarning
+from tests.sample_kernels import POINTWISE, full_form, short_form
+
+pytestmark = pytest.mark.filterwarnings("error")
+SOURCE = f"{POINTWISE} layout=nchw"
+TILED = full_form(
+    configs='[{"tile": 1}, {"tile": 2}, {"tile": 3}]',
+    top="""
+    DETERMINISTIC = True
+
+    def build(problem, config, target):
+        return Built(config, workspace_bytes=100 * (config["tile"] == 1))
+    """,
+)
+
+
+def chosen(n=1, **arguments):
+    plan = ConvPlan(np.ones((n, 4, 3, 3), "float32"), np.ones((2, 4, 1, 1), "float32"), **arguments)
+    return plan.kernel, plan.config, plan.tuned
+
+
+def rewrite(path, *changes):
+    """The table's one winner, once with each of the changes."""
+    header, winner = map(json.loads, Path(path).read_text().splitlines())
+    Path(path).write_text("".join(json.dumps(each) + "\n" for each in [header, *(winner | c for c in changes)]))
+
+
+def test_the_winner_is_used_and_an_unseen_problem_gets_a_first_choice(tuned, write, caplog):
+    kernel = write("mine.py", TILED)
+    table = tuned(SOURCE, "--kernel", kernel, "--config", "tile=3")
+    with caplog.at_level(logging.INFO, "convprof"):
+        assert chosen(table=table, kernels=kernel) == ("mine", {"tile": 3}, True)
+    assert "mine tile=3, the winner" in caplog.text
+    assert chosen(2, table=table, kernels=kernel) == ("mine", {"tile": 1}, False)
+    assert chosen(2, table=table) == ("numpy", {}, False)
+    tuned(SOURCE, "--kernel", kernel, "--config", "tile=2", "--force")
+    assert chosen(table=table, kernels=kernel) == ("mine", {"tile": 2}, True)
+
+
+def test_a_first_choice_keeps_to_the_tables_limits(tuned, write):
+    kernels = [write("loose.py", short_form()), write("mine.py", TILED)]
+    table = tuned(SOURCE, "--kernel", "numpy", "--deterministic", "--max-workspace", "0")
+    assert chosen(2, table=table, kernels=kernels) == ("mine", {"tile": 2}, False)
+
+
+@pytest.mark.parametrize(
+    "declining",
+    [
+        short_form(top="def supports(problem): return 'no'"),
+        full_form(top="def build(*_): raise Unsupported"),
+        full_form(top="def bind(*_): raise Unsupported"),
+    ],
+    ids=["configs", "build", "bind"],
+)
+def test_a_kernel_that_declines_is_passed_over(write, declining):
+    assert chosen(kernels=write("mine.py", declining)) == ("numpy", {}, False)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"device": "H100"}, "tuned on H100, and this is"),
+        ({"libraries": {"numpy": "1.0"}}, "numpy was 1.0, and is now 2"),
+        ({"libraries": {}}, "numpy was absent"),
+        ({"source_hash": "0"}, "source of kernel numpy has changed"),
+        ({"config": {"tile": 9}}, "does not offer its config"),
+        ({"kernel": "mine"}, "give its path in kernels="),
+    ],
+)
+def test_a_stale_or_foreign_winner_is_named_and_not_used(tuned, change, message):
+    rewrite(table := tuned(SOURCE, "--kernel", "numpy"), change)
+    with pytest.warns(TableWarning, match=message) as caught:
+        assert chosen(table=table) == ("numpy", {}, False)
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_the_current_winner_is_found_among_others(tuned):
+    later = {"created": "2999-01-01T00:00:00Z"}
+    rewrite(table := tuned(SOURCE, "--kernel", "numpy"), later | {"device": "H100"}, {}, later | {"libraries": {}})
+    assert chosen(table=table) == ("numpy", {}, True)
+
+
+def test_a_table_cannot_name_code_to_run(tuned, write):
+    kernel = write("mine.py", short_form(top="open('loaded', 'w')"))
+    rewrite(table := tuned(SOURCE, "--kernel", "numpy"), {"kernel": str(kernel)})
+    with pytest.warns(TableWarning):
+        chosen(table=table)
+    assert not Path("loaded").exists()
+
+
+def test_a_table_that_cannot_be_read_is_an_error(write):
+    for table, message in [("/no/table.jsonl", "no such file"), (write("x.jsonl", "{}"), "not a convprof tuning")]:
+        with pytest.raises(InputError, match=message):
+            chosen(table=table)

@@ -1,0 +1,225 @@
+"""The PyTorch operator, and swapped models."""
+
+import copy
+import io
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+import convprof
+from convprof import ConvPlan, MismatchError, TableWarning
+from convprof.problems.inline import to_inline
+from convprof.problems.sources import load_problems
+from tests.random_problems import random_problems
+
+torch = pytest.importorskip("torch")
+nn, functional, assert_close = torch.nn, torch.nn.functional, torch.testing.assert_close
+
+# The numpy kernel, which notes each problem that it computes.
+NOTING = """
+from convprof.kernel import Bound
+from convprof.kernel.catalog import select
+from convprof.kernel.loading import load
+
+DEVICE, FEATURES, inner = "cpu", ("epilogue",), load(select(["numpy"])[0])
+configs, build = inner.configs, inner.build
+
+def bind(built, operands):
+    launch = inner.bind(built, operands).launch
+    return Bound(lambda stream: (open(__file__ + ".calls", "a").write(built.state.op + " "), launch(stream)))
+"""
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+def tensor(*shape, last=False):
+    values = torch.randn(shape, dtype=torch.float64)
+    return (values.movedim(1, -1).contiguous().movedim(-1, 1) if last else values).requires_grad_()
+
+
+def with_gradients(function, *tensors):
+    y = function(*tensors)
+    return y, *torch.autograd.grad(y.sin().sum(), tensors)
+
+
+@pytest.mark.parametrize("source", random_problems(11, 40), ids=lambda source: source.split()[0][5:])
+def test_outputs_and_gradients_agree_with_pytorchs(source):
+    (p,) = load_problems([source], ["op=fprop"])
+    shapes = (p.n, p.c, *p.size), p.lowered().shape("w")
+    tensors = (*(tensor(*shape, last=p.channels_last) for shape in shapes), tensor(p.k))
+    steps = {"stride": p.stride, "padding": [*map(min, p.pad)], "dilation": p.dilation, "groups": p.groups}
+    name = "conv_transpose" if p.transposed else "conv"
+    if p.transposed:
+        steps["output_padding"] = p.output_pad
+    else:
+        steps["padding"] = [*map(max, p.pad)]
+    ours, theirs = getattr(convprof, name), getattr(functional, f"{name}{p.rank}d")
+    assert_close(with_gradients(partial(ours, **steps), *tensors), with_gradients(partial(theirs, **steps), *tensors))
+
+
+@pytest.mark.parametrize("name", ["conv", "conv_transpose"])
+def test_first_and_second_derivatives_with_uneven_padding(name):
+    function = partial(getattr(convprof, name), stride=2, padding=[(1, 0)], groups=2)
+    tensors = tensor(1, 2, 5), tensor(2, 1, 3), tensor(2)
+    assert torch.autograd.gradcheck(function, tensors) and torch.autograd.gradgradcheck(function, tensors)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn", "int8"])
+def test_narrow_types(dtype):
+    x, w = (torch.randint(-2, 3, shape).to(getattr(torch, dtype)) for shape in ((2, 4, 5), (3, 4, 2)))
+    for y in (convprof.conv(x, w), ConvPlan(x, w)(x), torch.compile(convprof.conv, backend="aot_eager")(x, w)):
+        assert y.dtype == {"int8": torch.int32, "float8_e4m3fn": torch.float16}.get(dtype, x.dtype)
+        assert_close(y.double(), functional.conv1d(x.double(), w.double()))
+
+
+@pytest.mark.parametrize("last", [False, True])
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+def test_the_operator_passes_pytorchs_own_checks(op, last):
+    x, w = tensor(2, 4, 5, 4, last=last), tensor(6, 2, 2, 3)
+    y = convprof.conv(x, w, groups=2).detach().requires_grad_()
+    y = None if op == "fprop" else y
+    steps = ([1, 1], [0, 0], [0, 0], [1, 1], 2, False, [0, 0], last, None, "", False)
+    outcomes = torch.library.opcheck(torch.ops.convprof.conv.default, (x, w, y, None, op, *steps))
+    assert set(outcomes.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_it_compiles_into_one_graph(dynamic):
+    def network(conv, conv_transpose, x, w, bias):
+        return conv_transpose(conv(x, w, bias, padding="same").relu(), w, None, 2, 1, 1)
+
+    ours = torch.compile(
+        partial(network, convprof.conv, convprof.conv_transpose), fullgraph=True, dynamic=dynamic, backend="aot_eager"
+    )
+    theirs = partial(network, functional.conv2d, functional.conv_transpose2d)
+    for n, last in ((2, False), (5, False), (2, True)):
+        tensors = tensor(n, 4, 7, 6, last=last), tensor(6, 4, 3, 3), tensor(6)
+        assert_close(with_gradients(ours, *tensors), with_gradients(theirs, *tensors))
+
+
+def test_a_gradient_is_never_dropped_unseen():
+    x, w, out = tensor(1, 2, 4), tensor(2, 2, 1), torch.ones(1, 2, 4, dtype=torch.float64)
+    plan = ConvPlan(x, w)
+    for call in (lambda: plan(x), lambda: convprof.conv(x, w, out=out)):
+        with pytest.raises(MismatchError, match="requires a gradient"):
+            call()
+    product = x * out
+    with torch.no_grad():
+        assert plan(x, out) is out
+    assert_close(out, functional.conv1d(x, w))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
+
+
+def test_forward_mode_is_refused_and_autocast_is_followed():
+    x, w = torch.ones(1, 2, 4), torch.ones(2, 2, 1)
+    with pytest.raises(MismatchError, match="no forward mode"):
+        torch.func.jvp(partial(convprof.conv, weight=w), (x,), (x,))
+    with torch.autocast("cpu"):
+        assert_close(convprof.conv(x, w), functional.conv1d(x, w))
+
+
+def test_other_devices_and_types_are_refused():
+    x, w = torch.ones(1, 2, 4), torch.ones(2, 2, 1)
+    for call in (convprof.conv, ConvPlan):
+        with pytest.raises(MismatchError, match="weight is on meta"):
+            call(x, w.to("meta"))
+        with pytest.raises(MismatchError, match=r"input has the type torch\.complex64"):
+            call(x.cfloat(), w.cfloat())
+
+
+class Upsampling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up = nn.ConvTranspose2d(4, 2, 3, stride=2, padding=1)
+
+    def forward(self, x):
+        return self.up(x, output_size=(2 * x.shape[-2], 2 * x.shape[-1]))
+
+
+def network():
+    return nn.Sequential(
+        nn.Conv2d(3, 4, 3, padding=(1, 2), padding_mode="reflect"),
+        nn.ReLU(inplace=True),
+        nn.Conv2d(4, 4, (2, 3), padding="same", groups=4, bias=False),
+        Upsampling(),
+    )
+
+
+def step(model, x, autocast=False):
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        y = model(x)
+    return y, *torch.autograd.grad(y.square().mean(), list(model.parameters()))
+
+
+@pytest.fixture
+def swapped(tuned, write):
+    """Capture a step, tune it, and swap a copy of the model. Gives that, and a function for its kernel's calls."""
+
+    def run(model, x, autocast=False):
+        with convprof.capture("model.yaml"):
+            step(model, x, autocast)
+        table = tuned("model.yaml", "--kernel", write("noting.py", NOTING))
+        notes = Path("noting.py.calls").absolute()
+        notes.write_text("")
+        return convprof.swap(copy.deepcopy(model), table, kernels="noting.py"), lambda: notes.read_text().split()
+
+    return run
+
+
+@pytest.mark.filterwarnings("error::convprof.TableWarning", "ignore:Using padding='same'")
+@pytest.mark.parametrize(("last", "autocast"), [(False, False), (True, False), (False, True)])
+def test_every_captured_pass_goes_to_its_winner(swapped, last, autocast):
+    model, x = network(), torch.randn(2, 3, 8, 7)
+    model.to(memory_format=torch.channels_last if last else torch.contiguous_format)
+    tuned_model, calls = swapped(model, x, autocast)
+    ours, theirs = step(tuned_model, x, autocast), step(model, x, autocast)
+    assert len(calls()) == 8
+    assert_close(ours, theirs, **{"atol": 0.02, "rtol": 0.02} if autocast else {})
+    assert ours[0].stride() == theirs[0].stride()
+    problems = []
+    for each in (tuned_model, model):
+        with convprof.capture() as captured:
+            step(each, x, autocast)
+        problems.append({to_inline(problem) for problem in captured.problems})
+    assert problems[0] == problems[1]
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_a_swapped_model_compiles_saves_learns_and_takes_other_inputs(swapped, monkeypatch):
+    model, x = network(), torch.randn(2, 3, 8, 7)
+    tuned_model, calls = swapped(model, x)
+    monkeypatch.chdir("/")
+    assert tuned_model.state_dict().keys() == model.state_dict().keys()
+    assert_close(step(tuned_model, x[:1]), step(model, x[:1]))
+    assert_close((tuned_model(x[0]), tuned_model(x[:0])), (model(x[0]), model(x[:0])))
+    assert_close(*(torch.func.jvp(each, (x,), (x,)) for each in (tuned_model, model)))
+    assert calls() == []
+    assert_close(step(torch.compile(tuned_model, fullgraph=True, backend="aot_eager"), x), step(model, x))
+    assert len(calls()) == 8
+    torch.save(tuned_model, saved := io.BytesIO())
+    loaded = torch.load(io.BytesIO(saved.getvalue()), weights_only=False)
+    for each in (loaded, model):
+        each[0].weight.data.mul_(2)
+    assert_close(loaded(x), model(x))
+    assert len(calls()) == 11
+
+
+def test_what_is_not_swapped_is_said(tuned):
+    class Clipped(nn.Conv1d):
+        def forward(self, x):
+            return super().forward(x).clamp(0, 1)
+
+    source = "c=2 size=[5] k=2 filter=3 dtype=fp32 layout=ncw epilogue.bias=true"
+    model = nn.Sequential(Clipped(2, 2, 3), nn.Conv1d(2, 2, 3), nn.Conv1d(2, 2, 1))
+    with pytest.warns(TableWarning, match="0 is not swapped: it is a Clipped"):
+        convprof.swap(model, tuned(source, "--kernel", "numpy"))
+    assert [type(layer).__name__ for layer in model] == ["Clipped", "TunedConv1d", "Conv1d"]
+    with pytest.warns(TableWarning, match="nothing was swapped: no layer has a winner other than PyTorch"):
+        convprof.swap(model, tuned(source, "--kernel", "torch", "--force"))
+    assert type(model[1]) is nn.Conv1d
