@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _Command = TypeVar("_Command", bound=Callable[..., object])
 
 
-def _percent(_context: click.Context, _parameter: click.Parameter, text: str | None) -> float | None:
+def percent(_context: click.Context, _parameter: click.Parameter, text: str | None) -> float | None:
     if text is None:
         return None
     try:
@@ -28,24 +28,26 @@ def _percent(_context: click.Context, _parameter: click.Parameter, text: str | N
     raise click.BadParameter(f"{text} is not a percentage of 0 or more, such as 5")
 
 
+format_option = click.option(
+    "--format",
+    "output_format",
+    type=click.Choice(["table", "json", "csv", "markdown"]),
+    default="table",
+    show_default=True,
+    help="markdown suits a pull request.",
+)
+
+
 def verdict_options(default_threshold: str) -> Callable[[_Command], _Command]:
     """Add the parameters `threshold`, `output_format`, `junit` and `strict`."""
     threshold = click.option(
         "--threshold",
-        callback=_percent,
+        callback=percent,
         metavar="PERCENT",
         help=f"The slowdown that is tolerated. [default: {default_threshold}]",
     )
-    output_format = click.option(
-        "--format",
-        "output_format",
-        type=click.Choice(["table", "json", "csv", "markdown"]),
-        default="table",
-        show_default=True,
-        help="markdown suits a pull request.",
-    )
     strict = click.option("--strict", is_flag=True, help="Fail unless every case was decided.")
-    return lambda command: threshold(output_format(junit_option(strict(command))))
+    return lambda command: threshold(format_option(junit_option(strict(command))))
 
 
 def deliver(comparison: "Comparison", command: str, output_format: str, junit: Path | None, strict: bool) -> Exit:

@@ -13,7 +13,7 @@ from convprof import __version__
 from convprof.errors import Exit, InputError
 from convprof.text import notice
 
-COMMANDS = ("run", "problems", "show", "compare", "gate", "report", "tune", "merge", "build", "doctor")
+COMMANDS = ("run", "problems", "show", "compare", "gate", "report", "explain", "tune", "merge", "build", "doctor")
 
 
 class _Commands(click.Group):

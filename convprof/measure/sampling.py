@@ -74,7 +74,7 @@ def taints(timing: Timing, kind: str, is_sustained: bool, floor_us: float | None
     findings = {
         "another process was using the GPU; stop it and measure again": conditions.other_processes,
         f"the GPU was throttled ({', '.join(throttles)}); let it cool, or use --sustained": throttles,
-        "samples vary widely; use --repeat, or a quieter machine": high - low > _NOISY_SPREAD[kind] * time_us,
+        "samples vary widely; use run --repeat, or a quieter machine": high - low > _NOISY_SPREAD[kind] * time_us,
         "the time had not settled after five seconds; measure again on a quieter machine": not timing.settled,
         "faster than the roofline allows: the data stayed in cache, or the kernel needs fewer FLOPs": (
             floor_us and time_us < floor_us

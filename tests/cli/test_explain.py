@@ -1,0 +1,70 @@
+import csv
+import io
+
+import pytest
+
+from tests.sample_kernels import short_form
+
+LAYER = "c=5 size=3 k=8 filter=1 dtype=fp64 layout=nchw"
+
+
+def kernel(milliseconds, **more):
+    return short_form(f"time.sleep(({milliseconds}) / 1000)", **more)
+
+
+@pytest.fixture
+def explain(cli):
+    return lambda *arguments: cli("explain", "--device", "cpu", *arguments)
+
+
+def test_advice_is_ranked_by_the_time_that_it_saves(explain, write):
+    slow = write("slow.py", kernel("5 + 40 * (not problem.channels_last) + 20 * (problem.c % 8 > 0)"))
+    result = explain(LAYER, "--kernel", slow, "--threshold", "15", "--format", "json")
+    assert result.exit_code == 0
+    assert [(row["change"], row["advised"]) for row in result.rows] == [
+        (None, False),
+        ("layout=nhwc c=8", True),
+        ("layout=nhwc", True),
+        ("c=8", True),
+        ("dtype=fp32", False),
+    ]
+    given, best = result.rows[:2]
+    assert best["saved_us"] == given["time_us"] - best["time_us"] and best["id"] == given["id"]
+    assert best["problem"] == "n=1 c=8 size=3x3 k=8 filter=1 dtype=fp64"
+
+
+def test_another_kernel_is_advised_once_and_a_wrong_one_never(explain, write):
+    base, good, wrong = (
+        write(f"{name}.py", source)
+        for name, source in (("base", kernel(30)), ("good", kernel(10)), ("wrong", short_form("y += 1")))
+    )
+    result = explain(LAYER, "--base", base, "--kernel", good, "--kernel", wrong, "--threshold", "30")
+    table = result.stdout.split("\n\n")[1].splitlines()
+    assert result.exit_code == 1 and " µs on base" in result.stdout and "wrong: " in result.stdout
+    assert [line.split("  ")[0] for line in table] == ["change", "on good"]
+
+
+def test_it_says_when_there_is_nothing_to_gain(explain, write):
+    picky = write("picky.py", kernel(10, top="def supports(p): return None if p.dtype == 'fp64' else 'no'"))
+    result = explain(f"name=<b>|x {LAYER}", "--kernel", picky, "--threshold", "50", "--format", "markdown")
+    assert result.exit_code == 0 and result.stdout.startswith(r"### &lt;b&gt;\|x on ")
+    assert "Nothing to gain: no alternative is clearly 50% faster" in result.stdout
+    assert "No kernel ran: dtype=fp32" in result.stdout
+
+
+def test_a_base_that_declines_gives_no_advice(explain, write):
+    never = write("never.py", kernel(0, top="def supports(p): return 'not today'"))
+    result = explain(LAYER, "--base", never, "--kernel", "numpy", "--format", "csv")
+    assert result.exit_code == 3 and "unsupported: not today" in result.stderr
+    assert list(csv.DictReader(io.StringIO(result.stdout))) == []
+
+
+def test_the_base_is_pytorch_where_that_runs(explain):
+    pytest.importorskip("torch")
+    assert explain(LAYER, "--format", "json").rows[0]["kernel"] == "torch"
+
+
+@pytest.mark.parametrize(("base", "message"), [("own", "is a group"), ("nmupy", "did you mean numpy")])
+def test_a_bad_base_is_named(explain, base, message):
+    result = explain(LAYER, "--base", base)
+    assert result.exit_code == 2 and message in result.stderr
