@@ -137,5 +137,5 @@ class Checker:
         exact_sums = ELEMENTS[self._problem.dtype].is_integer
         near_miss = pattern is not Pattern.SIGNS and not exact_sums and diagnosis.relative_error <= _NEAR_MISS
         if near_miss:
-            return Finding(Status.IMPRECISE, f"exact on ±1 inputs, but on {pattern.value} {diagnosis}")
+            return Finding(Status.IMPRECISE, f"passes on ±1 inputs, but on {pattern.value} {diagnosis}")
         return Finding(Status.WRONG, str(diagnosis))

@@ -23,7 +23,7 @@ IN_FP16 = {
     "drops_product": ("wrong", "1 of 2,288 outputs off"),
     "skips_last_tile": ("wrong", "240 of 2,288 outputs never written"),
     "wrong_border": ("wrong", "all on the border"),
-    "sums_in_fp16": ("imprecise", "exact on ±1 inputs"),
+    "sums_in_fp16": ("imprecise", "passes on ±1 inputs"),
     "writes_past_end": ("wrong", "wrote past the end of its output y"),
     "writes_before_start": ("wrong", "before the start of its output y"),
     "overruns_workspace": ("wrong", "wrote past the end of its workspace"),
