@@ -31,8 +31,17 @@ _LOG = logging.getLogger("convprof")
 _PACKAGE = str(Path(__file__).parents[1])
 
 
-def texts(arguments: Kernels) -> list[str]:
-    return [fspath(each) for each in ([arguments] if isinstance(arguments, (str, PathLike)) else arguments)]
+def text(path: object) -> str:
+    if not isinstance(path, (str, PathLike)):
+        raise InputError(f"expected a name or a path, got {type(path).__name__}")
+    return str(fspath(path))
+
+
+def texts(arguments: object) -> list[str]:
+    """One name or path, or lists of them."""
+    if isinstance(arguments, (list, tuple)):
+        return [found for each in arguments for found in texts(each)]
+    return [text(arguments)]
 
 
 class Chooser:
@@ -40,6 +49,9 @@ class Chooser:
 
     def __init__(self, path: Path | None, refs: tuple[KernelRef, ...]) -> None:
         self._path, self._refs = path, refs
+        for ref in refs:
+            if not ref.groups and "cpu" not in _loaded(ref.name, ref.path).traits.devices:
+                raise InputError(f"kernel {ref.name} needs a GPU, and convprof's Python calls run only on the CPU")
         self.table = read_tuning_table(path) if path else TuningTable(Limits())
         self._winners: dict[str, list[Winner]] = {}
         for winner in sorted(self.table.winners, key=lambda each: each.created, reverse=True):
@@ -59,7 +71,7 @@ class Chooser:
             except Unsupported as reason:
                 reasons.append(str(reason))
         if reasons:
-            warn(f'{self._path}: the winner for "{to_inline(problem)}" is not used: {reasons[0]}')
+            warn(f'{self._path}: "{to_inline(problem)}" runs untuned and unchecked, not by its winner: {reasons[0]}')
         elif self._path:
             _LOG.info('"%s": no winner in %s', to_inline(problem), printable(str(self._path)))
         return None
@@ -116,7 +128,7 @@ class Chooser:
 
 def chooser_for(table: AnyPath | None, kernels: Kernels) -> Chooser:
     """A table is read again when its file has changed."""
-    path, state = None if table is None else Path(table).absolute(), None
+    path, state = None if table is None else Path(text(table)).absolute(), None
     if path:
         with suppress(OSError):  # reading it says what is wrong
             status = path.stat()

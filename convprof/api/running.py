@@ -10,7 +10,7 @@ from typing import Literal
 
 import pandas as pd
 
-from convprof.api.choosing import AnyPath, Kernels, texts
+from convprof.api.choosing import AnyPath, Kernels, text, texts
 from convprof.errors import InputError
 from convprof.kernel.catalog import select
 from convprof.measure.ledger import Ledger
@@ -29,7 +29,7 @@ from convprof.text import notice
 
 def load_run(*paths: AnyPath, every_config: bool = False) -> pd.DataFrame:
     """The rows of `convprof show --format json`: each kernel's best config on each problem, or every config."""
-    return case_frame([read_run(Path(path)) for path in paths], every_config)
+    return case_frame([read_run(Path(path)) for path in texts(paths)], every_config)
 
 
 def run(
@@ -62,7 +62,10 @@ def run(
     ):
         if not fits:
             raise InputError(f"{name}={value!r} is not a value that --{name} takes; see convprof run --help")
-    if output is not None and Path(output).exists():
+    for name, pairs in (("set", set), ("config", config)):
+        if not isinstance(pairs or {}, Mapping):
+            raise InputError(f"{name}={pairs!r}: expected a dict of keys and their values")
+    if output is not None and Path(text(output)).exists():
         raise InputError(f"{output} exists; choose another output, or remove it")
     overrides = [f"{key}={_override(value)}" for key, value in (set or {}).items()]
     problems, refs = load_problems(texts(sources), overrides, texts(match)), select(texts(kernels))

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from convprof.api.built_case import this_cpu
 from convprof.api.capturing import require_torch
-from convprof.api.choosing import AnyPath, Kernels, chooser_for, texts, warn
+from convprof.api.choosing import AnyPath, Kernels, chooser_for, text, texts, warn
 from convprof.api.geometry import Geometry
 from convprof.api.tensors import not_on_cpu
 from convprof.errors import MismatchError
@@ -27,7 +27,7 @@ def swap(model: _Model, table: AnyPath, *, kernels: Kernels = ()) -> _Model:
 
     layers = _layers(model, tuple(TUNED))
     # Absolute, so that the model outlives a change of directory.
-    path = str(Path(table).absolute())
+    path = str(Path(text(table)).absolute())
     pinned = tuple(f"{ref.name}={ref.path}" for ref in select(texts(kernels)) if not ref.groups)
     here = this_cpu().machine.device
     winners = [winner for winner in chooser_for(path, pinned).table.winners if winner.device == here]

@@ -1,12 +1,11 @@
 """The PyTorch operator convprof::conv: any of the three passes, each with the other two as its gradients."""
 
 from collections.abc import Sequence
-from os import fspath
 from typing import Any
 
 import torch
 
-from convprof.api.choosing import AnyPath, Kernels, chooser_for, texts
+from convprof.api.choosing import AnyPath, Kernels, chooser_for, text, texts
 from convprof.api.geometry import Geometry, is_channels_last, out_channels
 from convprof.api.passes import host_arrays, problem_for, run_once
 from convprof.api.tensors import not_on_cpu, to_torch
@@ -44,7 +43,7 @@ def convolve(
     x = x[None] if unbatched else x
     if channels_last is None:
         channels_last = x.dim() == w.dim() and is_channels_last((x.shape, x.stride()), (w.shape, w.stride()))
-    choice = (None if table is None else fspath(table), _BETWEEN_KERNELS.join(texts(kernels)), winners_only)
+    choice = (None if table is None else text(table), _BETWEEN_KERNELS.join(texts(kernels)), winners_only)
     y = torch.ops.convprof.conv(x, w, None, bias, "fprop", *geometry.flat(), channels_last, *choice)
     return y[0] if unbatched else y
 

@@ -17,13 +17,15 @@ class _Tuned(nn.Module):  # type: ignore[misc]
     convprof_kernels: tuple[str, ...]
 
     def forward(self, input: Any, *arguments: Any, **keywords: Any) -> Any:
-        x, w = input, self.weight
+        w = self.weight
+        unbatched = input.dim() == w.dim() - 1
+        x = input[None] if unbatched else input
         is_plain = x.device.type == "cpu" and x.dtype in DTYPES and x.dim() == w.dim() and x.numel() > 0
         if not is_plain or is_transformed():
             return super().forward(input, *arguments, **keywords)
         geometry = layer_geometry(self)
         if self.transposed:
-            geometry = replace(geometry, output_pad=self._output_pad(x, *arguments, **keywords))
+            geometry = replace(geometry, output_pad=self._output_pad(input, *arguments, **keywords))
         elif self.padding_mode != "zeros":
             x = nn.functional.pad(x, self._reversed_padding_repeated_twice, self.padding_mode)
         elif self.padding == "same":
@@ -31,7 +33,8 @@ class _Tuned(nn.Module):  # type: ignore[misc]
             extra = [amount - amounts[index - index % 2] for index, amount in enumerate(amounts)]
             x = nn.functional.pad(x, extra) if any(extra) else x
         channels_last = computes_channels_last(x, w)
-        return convolve(x, w, self.bias, geometry, self.convprof_table, self.convprof_kernels, channels_last, True)
+        y = convolve(x, w, self.bias, geometry, self.convprof_table, self.convprof_kernels, channels_last, True)
+        return y[0] if unbatched else y
 
     def _output_pad(self, x: Any, output_size: Any = None) -> tuple[int, ...]:
         steps = (self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation)

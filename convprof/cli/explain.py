@@ -58,6 +58,8 @@ def explain(
     from convprof.results.tally import tally
 
     problems, refs, settings = load_problems(sources, overrides, patterns), select(kernels), Settings(**options)
+    if threshold >= 100:
+        raise InputError(f"--threshold {threshold:g}: no change saves that much; give a percentage under 100")
     if base in GROUPS:
         raise InputError(f"--base {base} is a group; name one kernel")
     if base is not None and base not in [ref.name for ref in refs if not ref.groups]:

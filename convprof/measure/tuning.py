@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -59,8 +59,8 @@ class Tuner:
         self.cases.append(cases)
         for case in cases:
             if case.status in (Status.WRONG, Status.IMPRECISE):
-                source_hash = self._supervisor.kernels[case.kernel].source_hash
-                self._failed.add((case.device, case.id, source_hash, config_key(case.config)))
+                libraries = libraries_of(self._supervisor.machine, self._supervisor.kernels[case.kernel].versions)
+                self._failed.add(_identity(case, libraries))
         best = min((result.best for result in kernel_results(cases)), key=rank)
         if best.time_us is None:
             return
@@ -89,12 +89,12 @@ class Tuner:
         """An earlier winner that has now failed its check goes, even if nothing takes its place."""
         stored = stored or TuningTable(self._limits)
         require_same_limits({self._path: stored.limits, "this command": self._limits})
-        sound = tuple(
-            old
-            for old in stored.winners
-            if (old.device, old.problem.id, old.source_hash, config_key(old.config)) not in self._failed
-        )
+        sound = tuple(old for old in stored.winners if _identity(old, old.libraries) not in self._failed)
         return TuningTable(self._limits, sound).with_winners(self._unsaved)
+
+
+def _identity(of: Case | Winner, libraries: Mapping[str, str]) -> tuple[str, ...]:
+    return of.device, of.problem.id, of.kernel, config_key(of.config), config_key(libraries)
 
 
 def _search_hash(supervisor: Supervisor, settings: Settings) -> str:

@@ -8,7 +8,7 @@ from convprof.report.case_rows import config_text
 from convprof.report.export import bold, figure, markdown_text, write_markdown, write_table
 from convprof.report.labels import problem_labels
 from convprof.report.remarks import remarks
-from convprof.results.advice import Explanation, Option
+from convprof.results.advice import Explanation, Option, is_clearly_faster
 from convprof.results.rates import roofline_share, tflops
 from convprof.results.standing import standings
 from convprof.text import printable
@@ -64,12 +64,12 @@ def write_explanation(
         else:
             say(f"Nothing to gain: no alternative is clearly {threshold_percent:g}% faster.")
         if explanation.others:
-            tried = (f"{_change(each)} ({figure(each.time_us)} µs)" for each in explanation.others)
+            tried = (_not_advised(each, given) for each in explanation.others)
             say(f"Not worth the change: {'; '.join(tried)}")
         if explanation.untimed:
             say(f"No kernel ran: {'; '.join(' '.join(change.settings) for change in explanation.untimed)}")
     else:
-        say("No time to start from: the base kernel did not run this problem.")
+        say("No time to start from: the base kernel did not pass on this problem.")
     for line in explanation_remarks(explanation, sm_count):
         say(line)
 
@@ -88,6 +88,11 @@ def _as_given(given: Option) -> str:
     if share := roofline_share(case.floor_us, given.time_us):
         text += f", {share:.0%} of its {case.limit} roofline"
     return text
+
+
+def _not_advised(option: Option, given: Option) -> str:
+    noise = ", within the noise" if option.time_us < given.time_us and not is_clearly_faster(option, given, 0) else ""
+    return f"{_change(option)} ({figure(option.time_us)} µs{noise})"
 
 
 def _kernel(option: Option) -> str:

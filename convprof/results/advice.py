@@ -37,7 +37,7 @@ class Explanation:
     untimed: tuple[Change, ...] = ()  # no kernel has a time for these
 
 
-def _is_clearly_faster(option: Option, than: Option, threshold_percent: float) -> bool:
+def is_clearly_faster(option: Option, than: Option, threshold_percent: float) -> bool:
     """By the threshold, and with the middle halves of their samples apart."""
     if option.time_us > than.time_us * (1 - threshold_percent / 100):
         return False
@@ -46,7 +46,7 @@ def _is_clearly_faster(option: Option, than: Option, threshold_percent: float) -
 
 def pays(option: Option, among: Sequence[Option], threshold_percent: float) -> bool:
     """Whether it beats every option that makes only some of its changes, or none."""
-    return all(_is_clearly_faster(option, part, threshold_percent) for part in among if part.is_part_of(option))
+    return all(is_clearly_faster(option, part, threshold_percent) for part in among if part.is_part_of(option))
 
 
 def ranked(options: Sequence[Option], threshold_percent: float) -> tuple[tuple[Option, ...], tuple[Option, ...]]:

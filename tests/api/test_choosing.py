@@ -89,6 +89,11 @@ def test_the_current_winner_is_found_among_others(tuned):
     assert chosen(table=table) == ("numpy", {}, True)
 
 
+def test_a_gpu_kernel_is_refused():
+    with pytest.raises(InputError, match="direct needs a GPU"):
+        chosen(kernels="direct")
+
+
 def test_a_table_cannot_name_code_to_run(tuned, write):
     kernel = write("mine.py", short_form(top="open('loaded', 'w')"))
     rewrite(table := tuned(SOURCE, "--kernel", "numpy"), {"kernel": str(kernel)})

@@ -210,6 +210,14 @@ def test_a_swapped_model_compiles_saves_learns_and_takes_other_inputs(swapped, m
     assert len(calls()) == 11
 
 
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_an_input_with_no_batch_goes_to_its_winner(swapped):
+    model, x = network(), torch.randn(3, 8, 7)
+    tuned_model, calls = swapped(model, x)
+    assert_close(step(tuned_model, x), step(model, x))
+    assert len(calls()) == 8
+
+
 def test_what_is_not_swapped_is_said(tuned):
     class Clipped(nn.Conv1d):
         def forward(self, x):

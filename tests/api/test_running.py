@@ -33,9 +33,19 @@ def test_a_kept_run_holds_the_command_that_does_the_same(cli, write):
         convprof.run(POINTWISE, output="run.jsonl")
 
 
-@pytest.mark.parametrize("bad", [{"tune": "fast"}, {"repeat": 0}, {"timeout": -1}, {"set": {"stirde": 2}}])
-def test_a_bad_argument_is_named(bad):
-    with pytest.raises(convprof.InputError, match="stride" if "set" in bad else next(iter(bad))):
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ({"tune": "fast"}, "--tune"),
+        ({"repeat": 0}, "--repeat"),
+        ({"timeout": -1}, "--timeout"),
+        ({"set": {"stirde": 2}}, "stride"),
+        ({"set": "n=1"}, "expected a dict"),
+        ({"kernels": [json]}, "a name or a path, got module"),
+    ],
+)
+def test_a_bad_argument_is_named(bad, message):
+    with pytest.raises(convprof.InputError, match=message):
         convprof.run(POINTWISE, device="cpu", **bad)
 
 

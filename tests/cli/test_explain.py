@@ -64,7 +64,10 @@ def test_the_base_is_pytorch_where_that_runs(explain):
     assert explain(LAYER, "--format", "json").rows[0]["kernel"] == "torch"
 
 
-@pytest.mark.parametrize(("base", "message"), [("own", "is a group"), ("nmupy", "did you mean numpy")])
-def test_a_bad_base_is_named(explain, base, message):
-    result = explain(LAYER, "--base", base)
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [("--base=own", "is a group"), ("--base=nmupy", "did you mean numpy"), ("--threshold=150", "under 100")],
+)
+def test_a_bad_option_is_named(explain, option, message):
+    result = explain(LAYER, option)
     assert result.exit_code == 2 and message in result.stderr

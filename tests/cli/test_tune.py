@@ -1,6 +1,8 @@
 import json
+import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -94,11 +96,17 @@ def test_resume_tunes_only_what_is_new_or_stale(tune, write):
 
 
 def test_a_winner_that_fails_a_later_check_is_removed(tune, write):
-    kernel = write("mine.py", short_form("y += os.path.exists('broken')"))
-    assert len(tune(POINTWISE, "--kernel", kernel).cases) == 1
-    write("broken", "")
-    result = tune(POINTWISE, "--kernel", kernel, "--resume", "--seed", "1")
+    assert len(tune(POINTWISE, "--kernel", write("mine.py", short_form())).cases) == 1
+    result = tune(POINTWISE, "--kernel", write("mine.py", short_form("y += 1")), "--resume")
     assert (result.exit_code, result.cases) == (1, [])
+
+
+def test_a_hangup_keeps_the_winners_so_far(cli, write):
+    kernel = write("mine.py", short_form("problem.n == 4 and (os.kill(os.getppid(), 1), time.sleep(60))"))
+    command = ["tune", POINTWISE, "--set", "n=1,2,3,4", "--device", "cpu", "--kernel", kernel, "-o", "t.jsonl"]
+    as_in_a_terminal = partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    assert subprocess.run([sys.executable, "-m", "convprof", *command], preexec_fn=as_in_a_terminal).returncode == 130
+    assert [row["n"] for row in cli("show", "t.jsonl", "--format", "json").rows] == [1, 2, 3]
 
 
 def test_the_budget_keeps_the_winners_so_far(tune, write):
