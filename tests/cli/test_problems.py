@@ -43,7 +43,7 @@ def test_a_file_hides_a_set_of_its_name_but_a_folder_does_not(cli):
     ("arguments", "message"),
     [
         (["."], "is a folder"),
-        (["runs/n=1.yaml"], "no such file or set; expected a file, a set (edge, "),
+        (["runs/n=1.yaml"], "no such file or set; expected a file, a set (conv1d, "),
         (["x" * 5000], "no such file or set"),
         (["\x1b[2J\n"], "\\x1b[2J\\n: no such file"),
         (["-"], "<stdin>: is empty"),
