@@ -59,7 +59,7 @@ def _from_torch(name: str, tensor: Any) -> Array:
         raise not_on_cpu(name, tensor.device)
     if tensor.layout != torch.strided or tensor.is_nested:
         raise MismatchError(f"{name} is a sparse, nested or oneDNN tensor; pass a plain one")
-    dtype = next((each for each in _names() if f"torch.{each}" == str(tensor.dtype)), None)
+    dtype = _by_torch_name().get(str(tensor.dtype))
     if dtype is None:
         raise _unknown_type(name, tensor.dtype)
     return tensor.detach().resolve_neg().view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy().view(dtype)
@@ -74,6 +74,11 @@ def to_torch(array: Array) -> Any:
 @cache
 def _names() -> dict[Any, str]:
     return {numpy_dtype(name): name for name in ELEMENTS if name != "tf32"}
+
+
+@cache
+def _by_torch_name() -> dict[str, Any]:
+    return {f"torch.{dtype}": dtype for dtype in _names()}
 
 
 def dtype_of(array: Array) -> str:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from convprof.kernel.choice import Choice
 from convprof.measure.messages import Job
+from convprof.measure.runner import passed_choices
 from convprof.measure.supervisor import Supervisor
 from convprof.problems.alternatives import Change, changed, near_changes
 from convprof.problems.problem import Problem
@@ -71,9 +71,7 @@ class Explainer:
         kept = []
         for changes in dict.fromkeys(option.changes for option in options):
             rivals = [option for option in options if option.changes == changes]
-            frozen: dict[str, tuple[Choice, ...]] = {}
-            for case in (option.case for option in rivals):
-                frozen[case.kernel] = (*frozen.get(case.kernel, ()), Choice(case.config, case.default))
+            frozen = passed_choices(option.case for option in rivals)
             again = self._measure(Job(rivals[0].case.problem, tuple(frozen), self._settings, frozen=frozen))
             for option in rivals:
                 old = option.case

@@ -100,14 +100,14 @@ class Runner:
     def _job(self, problem: Problem, repeat: int) -> Job:
         stored = self._plan.ledger.cases(self._model, problem.id)
         recorded = frozenset((case.kernel, config_key(case.config)) for case in stored if case.repeat == repeat)
-        frozen = _passed(stored) if repeat else None
+        frozen = passed_choices(stored) if repeat else None
         kernels = tuple(name for name in self._supervisor.kernels if frozen is None or name in frozen)
         if any((case.reason or "").startswith(_GIVEN_UP) for case in stored):
             kernels = ()
         return Job(problem, kernels, self._plan.settings, recorded, frozen, repeat, defers=True)
 
 
-def _passed(cases: Iterable[Case]) -> dict[str, tuple[Choice, ...]]:
+def passed_choices(cases: Iterable[Case]) -> dict[str, tuple[Choice, ...]]:
     passed: dict[str, tuple[Choice, ...]] = {}
     for case in cases:
         if case.status is Status.OK and not case.repeat:

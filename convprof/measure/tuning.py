@@ -83,7 +83,7 @@ class Tuner:
     def _save(self) -> None:
         if self._unsaved or (self._failed and not self._replace and self._path.exists()):
             save_tuning_table(self._path, self._revised, self._replace)
-            self._unsaved, self._replace = [], False
+            self._unsaved, self._failed, self._replace = [], set(), False
 
     def _revised(self, stored: TuningTable | None) -> TuningTable:
         """An earlier winner that has now failed its check goes, even if nothing takes its place."""

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from convprof.problems.problem import Problem
+from convprof.report.export import filled_columns
 from convprof.report.labels import problem_labels
-from convprof.report.problem_rows import problem_row
+from convprof.report.problem_rows import ANY_PROBLEM, problem_row
 from convprof.results.case import Case, Conditions, Config, LaunchInfo, Status, as_typed
 from convprof.results.measurement import KernelResult, Measurement, kernel_results
 from convprof.results.payoff import Payoff, Payoffs
@@ -31,9 +31,8 @@ def case_rows(run: Run, every_config: bool) -> Iterator[dict[str, Any]]:
 
 def case_columns() -> list[str]:
     """The keys of `case_rows`, which a run with no cases needs too."""
-    problem = Problem.from_stated({"c": 1, "k": 1, "size": [1], "filter": [1]})
-    (result,) = kernel_results([Case(problem, problem.id, "", "", Status.OK)])
-    about_problem = problem_row(problem)
+    (result,) = kernel_results([Case(ANY_PROBLEM, ANY_PROBLEM.id, "", "", Status.OK)])
+    about_problem = problem_row(ANY_PROBLEM)
     return [*about_problem, *_about_case(result, result.best, Payoff(), about_problem), "sustained", "run"]
 
 
@@ -63,9 +62,7 @@ def brief_rows(runs: Sequence[Run], every_config: bool) -> tuple[list[str], list
                     "reason": case.reason or "; ".join(case.warnings) or None,
                 }
             )
-    if not rows:
-        return ["problem", "kernel", "status"], rows
-    return [column for column in rows[0] if any(row[column] is not None for row in rows)], rows
+    return filled_columns(rows, ("problem", "kernel", "status")), rows
 
 
 def config_text(config: Config) -> str:

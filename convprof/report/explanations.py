@@ -5,7 +5,7 @@ from typing import Any, TextIO
 
 from convprof.problems.inline import to_inline
 from convprof.report.case_rows import config_text
-from convprof.report.export import bold, figure, markdown_text, write_markdown, write_table
+from convprof.report.export import bold, figure, filled_columns, markdown_text, write_markdown, write_table
 from convprof.report.labels import problem_labels
 from convprof.report.remarks import remarks
 from convprof.results.advice import Explanation, Option, is_clearly_faster
@@ -58,8 +58,7 @@ def write_explanation(
         say(_as_given(given))
         if rows := [_brief(row) for row in explanation_rows(explanation) if row["advised"]]:
             stream.write("" if markdown else "\n")
-            columns = [column for column in rows[0] if any(row[column] for row in rows)]
-            (write_markdown if markdown else write_table)(columns, rows, stream, right=["saves"])
+            (write_markdown if markdown else write_table)(filled_columns(rows), rows, stream, right=["saves"])
             stream.write("\n")
         else:
             say(f"Nothing to gain: no alternative is clearly {threshold_percent:g}% faster.")
@@ -110,5 +109,5 @@ def _brief(row: dict[str, Any]) -> dict[str, Any]:
         "µs": row["time_us"],
         "saves µs": row["saved_us"],
         "saves": f"{row['saved_share']:.0%}",
-        "but": "; ".join(row["costs"]),
+        "but": "; ".join(row["costs"]) or None,
     }

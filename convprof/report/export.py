@@ -61,6 +61,11 @@ def write_table(columns: Sequence[str], rows: Iterable[Row], stream: TextIO, rig
     stream.writelines(line + "\n" for line in lines)
 
 
+def filled_columns(rows: Sequence[Row], with_no_rows: Sequence[str] = ()) -> list[str]:
+    """Those that are not None throughout."""
+    return [key for key in rows[0] if any(row[key] is not None for row in rows)] if rows else list(with_no_rows)
+
+
 def aligned(lines: Sequence[Sequence[str]], to_right: Sequence[bool]) -> Iterator[str]:
     """Pad printable cells into columns. rich's Table takes minutes for 100,000 rows, and reads brackets as markup."""
     widths = [max(text_width(line[index]) for line in lines) for index in range(len(to_right))]

@@ -5,6 +5,7 @@ from math import prod
 from typing import Any
 
 from convprof.report.case_rows import chosen, config_text, launch_row
+from convprof.report.export import filled_columns
 from convprof.report.labels import problem_labels
 from convprof.results.case import Case
 from convprof.results.measurement import kernel_results
@@ -45,9 +46,7 @@ def brief_launch_rows(runs: Sequence[Run], every_config: bool) -> tuple[list[str
         }
         for row in launch_rows(runs, every_config)
     ]
-    if not rows:
-        return ["problem", "kernel", "launch", "name"], rows
-    return [column for column in rows[0] if any(row[column] is not None for row in rows)], rows
+    return filled_columns(rows, ("problem", "kernel", "launch", "name")), rows
 
 
 def launch_remarks(bests: Sequence[Case], labels: Mapping[str, str], sm_count: int | None) -> Iterator[str]:

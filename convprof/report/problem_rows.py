@@ -4,6 +4,9 @@ from typing import Any
 
 from convprof.problems.problem import Problem
 
+# For the keys of rows, where there may be no row.
+ANY_PROBLEM = Problem.from_stated({"c": 1, "k": 1, "size": [1], "filter": [1]})
+
 
 def problem_row(problem: Problem) -> dict[str, Any]:
     """Transposed problems appear as the user stated them, not as kernels see them."""

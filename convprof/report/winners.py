@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, TextIO
 
-from convprof.problems.problem import Problem
 from convprof.report.case_rows import config_text
-from convprof.report.export import write_csv, write_json, write_markdown, write_table
+from convprof.report.export import filled_columns, write_csv, write_json, write_markdown, write_table
 from convprof.report.labels import labels_by_id
-from convprof.report.problem_rows import problem_row
+from convprof.report.problem_rows import ANY_PROBLEM, problem_row
 from convprof.results.rates import tflops
 from convprof.results.tuning_table import Winner
 
@@ -20,8 +19,7 @@ def write_winners(winners: Sequence[Winner], output_format: str, stream: TextIO)
     if output_format == "json":
         write_json(rows, stream)
     elif output_format == "csv":
-        any_problem = Problem.from_stated({"c": 1, "k": 1, "size": [1], "filter": [1]})
-        write_csv([*problem_row(any_problem), *_KEYS], rows, stream)
+        write_csv([*problem_row(ANY_PROBLEM), *_KEYS], rows, stream)
     else:
         write = write_markdown if output_format == "markdown" else write_table
         write(*_brief_rows(winners), stream)
@@ -44,4 +42,4 @@ def _brief_rows(winners: Sequence[Winner]) -> tuple[list[str], list[dict[str, An
         }
         for winner in winners
     ]
-    return [column for column in _BRIEF if not rows or any(row[column] is not None for row in rows)], rows
+    return filled_columns(rows, _BRIEF), rows
