@@ -16,7 +16,7 @@ from convprof.results.run_file import read_run
 _WORTH_A_PROCESS_BYTES = 2_000_000
 _UNUSED = (
     *("search_us", "prepare_us", "floor_us", "limit", "workspace_bytes", "error_share"),
-    *("cache", "calls_per_sample", "binaries"),
+    *("cache", "calls_per_sample", "binaries", "launches"),
 )
 
 

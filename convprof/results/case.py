@@ -11,10 +11,13 @@ from convprof.problems.problem import Problem
 
 Config = Mapping[str, Any]  # JSON values
 
+# json.dumps would build an encoder for each case of a long run.
+_sorted_dumps = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
+
 
 def config_key(config: Config) -> str:
     """A text that is equal for equal configs."""
-    return json.dumps(config, sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return _sorted_dumps(config)
 
 
 def as_typed(value: object) -> str:
