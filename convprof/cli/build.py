@@ -6,6 +6,7 @@ from contextlib import redirect_stdout
 import click
 
 from convprof.cli.measuring import config_options, kernel_option
+from convprof.cli.outputs import formats
 from convprof.cli.sources import source_options
 from convprof.errors import Exit
 from convprof.text import notice
@@ -16,7 +17,7 @@ from convprof.text import notice
 @click.option("--arch", default="sm_90a", show_default=True, help="The architecture to compile for.")
 @kernel_option
 @config_options
-@click.option("--format", "output_format", type=click.Choice(["table", "json"]), default="table", show_default=True)
+@formats("json")
 def build(
     sources: tuple[str, ...],
     overrides: tuple[str, ...],

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from convprof.cli.outputs import junit_option
+from convprof.cli.outputs import formats, junit_option
 from convprof.errors import Exit
 
 if TYPE_CHECKING:
@@ -28,14 +28,7 @@ def percent(_context: click.Context, _parameter: click.Parameter, text: str | No
     raise click.BadParameter(f"{text} is not a percentage of 0 or more, such as 5")
 
 
-format_option = click.option(
-    "--format",
-    "output_format",
-    type=click.Choice(["table", "json", "csv", "markdown"]),
-    default="table",
-    show_default=True,
-    help="markdown suits a pull request.",
-)
+format_option = formats("json", "csv", "markdown", help="markdown suits a pull request.")
 
 
 def verdict_options(default_threshold: str) -> Callable[[_Command], _Command]:

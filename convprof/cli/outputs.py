@@ -1,12 +1,21 @@
-"""Keeps a command's output files from replacing what the user would miss."""
+"""A command's outputs: their options, and keeping their files from replacing what the user would miss."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 import click
 
 from convprof.errors import InputError
+
+_Command = TypeVar("_Command", bound=Callable[..., object])
+
+
+def formats(*others: str, help: str | None = None) -> Callable[[_Command], _Command]:
+    """Add the parameter `output_format`: "table", or one of `others`."""
+    choice = click.Choice(["table", *others])
+    return click.option("--format", "output_format", type=choice, default="table", show_default=True, help=help)
 
 
 def _only_xml_is_replaced(_context: click.Context, _parameter: click.Parameter, path: Path | None) -> Path | None:

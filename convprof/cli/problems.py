@@ -4,6 +4,7 @@ import sys
 
 import click
 
+from convprof.cli.outputs import formats
 from convprof.cli.sources import source_options
 from convprof.problems.limits import MAX_YAML_BYTES
 from convprof.text import notice
@@ -11,14 +12,7 @@ from convprof.text import notice
 
 @click.command(short_help="Validate, expand and convert problems.")
 @source_options
-@click.option(
-    "--format",
-    "output_format",
-    type=click.Choice(["table", "json", "yaml"]),
-    default="table",
-    show_default=True,
-    help="yaml is a problem file with every sweep written out.",
-)
+@formats("json", "yaml", help="yaml is a problem file with every sweep written out.")
 def problems(
     sources: tuple[str, ...], overrides: tuple[str, ...], patterns: tuple[str, ...], output_format: str
 ) -> None:

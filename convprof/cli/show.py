@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from convprof.cli.outputs import formats
 from convprof.errors import InputError
 from convprof.text import notice, printable
 
@@ -17,14 +18,7 @@ if TYPE_CHECKING:
 
 @click.command(short_help="Print runs or tuning tables as text, CSV, JSON or Markdown.")
 @click.argument("paths", metavar="RUN...", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False))
-@click.option(
-    "--format",
-    "output_format",
-    type=click.Choice(["table", "csv", "json", "markdown"]),
-    default="table",
-    show_default=True,
-    help="csv and json have every key; table and markdown are for reading.",
-)
+@formats("csv", "json", "markdown", help="csv and json have every key; table and markdown are for reading.")
 @click.option("--all", "every_config", is_flag=True, help="List every config, not only each kernel's best.")
 @click.option("--match", "globs", metavar="GLOB", multiple=True, help="Keep the problems whose names match.")
 @click.option("--launches", is_flag=True, help="List the GPU launches inside each call, one to a row.")
