@@ -22,6 +22,8 @@ def config_key(config: Config) -> str:
 
 def as_typed(value: object) -> str:
     """A config's value as `--config` takes it."""
+    if type(value) is int:  # as most are, and json.dumps is slow
+        return str(value)
     return value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
 
 
