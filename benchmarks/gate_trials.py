@@ -35,8 +35,8 @@ from convprof.results.run_file import read_run  # noqa: E402
 Trial = dict[str, Any]  # as stored
 
 LAUNCH_US = 1.5  # the part of a call that a kernel's own clock cannot see
-_HOPPER_ENTRY = "  extern __shared__ char memory[];\n"
-_HOPPER_END = "    consume(shared, &y, operands, {warp / 4 - 1, warp % 4, lane});\n"
+_HOPPER_ENTRY = "  constexpr Product p = PRODUCT;\n"
+_HOPPER_END = "    consume(p, shared, &y, operands, me);\n"
 _HOPPER_SPIN = """\
     const long long ended = clock64(), until = ended + ((ended - entered + {launch_clocks}) * {share} >> 16);
     while (clock64() < until) {{}}

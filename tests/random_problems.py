@@ -51,3 +51,54 @@ def _axis(rng, rank, transposed):
         room = (size - 1) * stride + span - sum(pad) + output_pad - 1 if transposed else size + sum(pad) - span
         if room >= 0:
             return size, taps, stride, dilation, pad, output_pad
+
+
+def wide_problems(
+    seed: int, count: int, images=(1, 2, 3), channels=(3, 8, 20, 32, 48, 64, 72, 136), **fixed
+) -> list[str]:
+    """Problems with enough channels and pixels to fill tiles, some with epilogues and views. Named w0, w1, ..."""
+    rng = random.Random(seed)
+    return [f"name=w{index} {_wide_problem(rng, images, channels, fixed)}" for index in range(count)]
+
+
+def _wide_problem(rng, images, channels, fixed):
+    rank, groups = rng.choice([1, 2, 2, 2, 3]), fixed.get("groups", rng.choice([1, 1, 1, 1, 2, 3]))
+    is_pointwise = rng.random() < 0.2
+    axes = [_wide_axis(rng, {1: 200, 2: 16, 3: 7}[rank], is_pointwise) for _ in range(rank)]
+    fields = dict(zip(("size", "filter", "stride", "dilation", "pad"), map(list, zip(*axes, strict=True)), strict=True))
+    fields |= {
+        "n": rng.choice(images),
+        "c": groups * rng.choice(channels),
+        "k": groups * rng.choice(channels),
+        "groups": groups,
+        "op": rng.choice(OPS),
+        "dtype": rng.choice(["fp16", "fp16", "fp16", "bf16", "bf16", "tf32", "fp8_e4m3", "fp8_e5m2", "int8"]),
+        "layout": rng.choice([CHANNELS_LAST, CHANNELS_LAST, CHANNELS_FIRST])[rank - 1],
+    }
+    fields |= {name: rng.choice(value) if isinstance(value, list) else value for name, value in fixed.items()}
+    return " ".join(
+        f"{name}={str(value).replace(' ', '')}" for name, value in (fields | _features(rng, fields)).items()
+    )
+
+
+def _wide_axis(rng, largest, is_pointwise):
+    if is_pointwise:
+        return rng.choice([largest, rng.randint(1, largest)]), 1, rng.choice([1, 1, 1, 2]), 1, [0, 0]
+    taps, dilation = rng.choice([1, 2, 3, 3, 3, 4]), rng.choice([1, 1, 1, 2])
+    span = (taps - 1) * dilation + 1
+    pad = rng.choice([[span // 2] * 2, [rng.randint(0, 3), rng.randint(0, 3)]])
+    return rng.randint(max(span, largest // 2), max(span, largest)), taps, rng.choice([1, 1, 1, 2, 2, 3]), dilation, pad
+
+
+def _features(rng, fields):
+    features = {}
+    if fields["op"] == "fprop" and rng.random() < 0.4:
+        features = {"epilogue.bias": "true", "epilogue.beta": rng.choice([0, 1]), "epilogue.activation": "relu"}
+        features["filter_scale"] = rng.choice(["true", "false"])
+    for tensor, channels in (("x", "c"), ("y", "k")):
+        if rng.random() < 0.15:
+            offset = rng.choice([3, 16])
+            view = {"channels": fields[channels] + 2 * offset, "channel_offset": offset}
+            view["device_offset"] = rng.choice(["true", "false"])
+            features |= {f"view.{tensor}.{name}": value for name, value in view.items()}
+    return features

@@ -18,10 +18,12 @@ def launcher(
     block: int | Sequence[int],
     arguments: Sequence[Any],
     shared_bytes: int = 0,
+    early: bool = False,
 ) -> Launch:
     """A `launch(stream)` for an `extern "C" __global__` function.
 
-    Each argument is a ctypes value or structure, a NumPy scalar, or `bytes`, and is passed by value.
+    Each argument is a ctypes value or structure, a NumPy scalar, or `bytes`, and is passed by value. From sm_90, an
+    `early` kernel may start while the one before it runs, and must call `wait_for_last_kernel` before it touches memory.
     """
     from cuda.bindings import driver as cu
 
@@ -33,7 +35,28 @@ def launcher(
     def launch(stream: int, _alive: object = values) -> None:
         checked(cu.cuLaunchKernel(handle, *shape, stream, ctypes.addressof(pointers), 0))
 
-    return launch
+    if not early:
+        return launch
+    overlap = cu.CUlaunchAttribute()
+    overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    overlap.value.programmaticStreamSerializationAllowed = 1
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ, config.blockDimX, config.blockDimY, config.blockDimZ = shape[:6]
+    config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, [overlap], 1
+
+    def launch_early(stream: int, _alive: object = values) -> None:
+        config.hStream = stream
+        checked(cu.cuLaunchKernelEx(config, handle, ctypes.addressof(pointers), 0))
+
+    return launch_early
+
+
+def in_order(launches: Sequence[Launch]) -> Launch:
+    def launch(stream: int) -> None:
+        for each in launches:
+            each(stream)
+
+    return launches[0] if len(launches) == 1 else launch
 
 
 def _three(extent: int | Sequence[int]) -> tuple[int, ...]:

@@ -5,7 +5,7 @@ from convprof.devices.compiler import Binary, HeaderLibrary, compile_cuda
 from convprof.devices.device import Launch
 from convprof.devices.discovery import cuda_extra, install_hint
 from convprof.devices.driver import checked
-from convprof.devices.launcher import launcher
+from convprof.devices.launcher import in_order, launcher
 from convprof.devices.nvcc import compile_library, nvcc_version
 from convprof.devices.target import Target
 from convprof.kernel.arrays import as_array, numpy_dtype
@@ -46,6 +46,7 @@ __all__ = [
     "compile_library",
     "cuda_extra",
     "evaluate",
+    "in_order",
     "install_hint",
     "launcher",
     "numpy_dtype",

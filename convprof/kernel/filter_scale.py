@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import ceil, prod
 
 from convprof.devices.compiler import compile_cuda
-from convprof.devices.launcher import launcher
+from convprof.devices.launcher import in_order, launcher
 from convprof.devices.target import Target
 from convprof.kernel.contract import Bound, Built, Operands
 from convprof.kernel.epilogue import types_header
@@ -15,15 +15,18 @@ from convprof.problems.problem import Problem
 from convprof.shipped import INCLUDE_DIR
 
 _THREADS = 256
+_ALIGNMENT = 256
 
 
 def build_scaled(built: Built, problem: Problem, target: Target) -> Built:
-    """Call this last in `build`. It takes the prepared buffer, and adds a binary after the kernel's own."""
+    """Call this last in `build`. It lengthens the prepared buffer, and adds a binary after the kernel's own."""
     if not problem.filter_scale:
         return built
     plain = replace(problem, epilogue=None, out_dtype=problem.dtype)
     binary = compile_cuda(INCLUDE_DIR / "fold_scales.cu", target, headers=types_header(plain))
-    size = prod(problem.shape("w")) * ELEMENTS[problem.dtype].bytes
+    size = (
+        ceil(built.prepared_bytes / _ALIGNMENT) * _ALIGNMENT + prod(problem.shape("w")) * ELEMENTS[problem.dtype].bytes
+    )
     return replace(built, binaries=[*built.binaries, binary], prepared_bytes=size)
 
 
@@ -34,10 +37,11 @@ def bind_scaled(bind: Callable[[Built, Operands], Bound]) -> Callable[[Built, Op
         if not operands.scales:
             return bind(built, operands)
         filters, count = operands.b, prod(operands.b.shape)
-        pointers = map(ctypes.c_void_p, (filters.pointer, operands.scales.pointer, operands.prepared))
+        copy = operands.prepared + built.prepared_bytes - count * ELEMENTS[filters.dtype].bytes
+        pointers = map(ctypes.c_void_p, (filters.pointer, operands.scales.pointer, copy))
         arguments = [*pointers, ctypes.c_int64(count // filters.shape[0]), ctypes.c_int64(count)]
         prepare = launcher(built.binaries[-1], "fold_scales", ceil(count / _THREADS), _THREADS, arguments)
-        folded = replace(operands, b=replace(filters, pointer=operands.prepared), scales=None)
-        return replace(bind(built, folded), prepare=prepare)
+        bound = bind(built, replace(operands, b=replace(filters, pointer=copy), scales=None))
+        return replace(bound, prepare=in_order([prepare, bound.prepare]) if bound.prepare else prepare)
 
     return bind_with_scales

@@ -18,6 +18,7 @@ from convprof.kernel import (
     bind_scaled,
     build_scaled,
     compile_cuda,
+    in_order,
     launcher,
     types_header,
 )
@@ -89,7 +90,7 @@ def bind(built: Built, operands: Operands) -> Bound:
     launches = [launcher(binary, plan.function, (plan.blocks, plan.splits), _THREADS, arguments)]
     if plan.splits > 1:
         launches.append(launcher(binary, "reduce", ceil(plan.outputs / _THREADS), _THREADS, arguments))
-    return Bound(lambda stream: [launch(stream) for launch in launches])
+    return Bound(in_order(launches))
 
 
 def _packed(values: Sequence[int]) -> bytes:

@@ -1,114 +1,152 @@
-// Dense channels-last 2D fprop as an implicit GEMM on sm_90a: [pixels of y] × [taps × c] times [taps × c] × [k].
+// fprop and dgrad as an implicit GEMM on sm_90a. ../include/product.cuh describes the product.
 //
 // A persistent block takes one TILE_M × TILE_N tile after another. One producer thread feeds a ring of stages
-// through the copy engine, a tap and 128 bytes of channels at a step; the engine's zero fill covers padding and
+// through the copy engine, a tap and ROW_BYTES of channels at a step; the engine's zero fill covers padding and
 // every tail. Consumer warpgroups run wgmma. They either split each tile's rows or, with PINGPONG, take whole tiles
 // in turn, so that one stores while the other multiplies.
 //
-// With RESIDENT, a block keeps to the same channels, and their filters stay in shared memory after its first tile.
+// With RESIDENT, a block keeps to the same columns, and their filters stay in shared memory after its first tile.
 // With SPLIT, the blocks of a cluster divide the steps of one tile, which fills the GPU when there are few tiles.
+// With INNER_TAPS over 1, a step's rows serve all taps of the innermost axis, each starting a little further down.
+// For that, the product has rows for the padding too, and their outputs are dropped.
+// With PLANAR, the source is channels first, and a band lies in shared memory as CHUNK channels of 64 pixels.
 #include "output.cuh"
 
-__device__ inline void produce(Shared shared, const TensorMap* x, const TensorMap* w, const Operands& operands) {
-  // A device offset becomes a coordinate; tensor_maps.py says of which axis.
-  const i64 offset = X_MOVES ? *operands.x_offset : 0;
+struct Operands {
+  Outputs outputs;
+  const i64* x_offset;
+};
+
+INLINE void produce(const Product& p, Shared shared, const TensorMap* x, const TensorMap* w, const Operands& operands) {
+  const i64 moved = X_MOVES ? *operands.x_offset : 0;
   Cursor cursor{0, 1};
+  int passed = 0;
   for (int turn = 0; has_turn(turn); turn++) {
-    const Tile tile = tile_at(turn);
-    const int left = tile.pixel % Q * STRIDE_W - PAD_W, top = tile.pixel / Q % P * STRIDE_H - PAD_H;
-    const bool needs_filters = !RESIDENT || turn == 0;
+    const Tile tile = tile_at(p, turn);
+    const Place start = corner(p.axes, row_place(p.axes, tile.row));
+    const Window window = PHASES > 1 ? p.window(tile.phase) : p.window(0);
+    const Range steps = steps_of(window), (&taps)[3] = window.axes;
+    const bool needs_filters = !RESIDENT || turn < PHASES;
+    const int filter = (tile.group * p.phases + tile.phase) * p.columns.value + tile.column;
+    int chunk = steps.first % CHUNKS;
+    Place tap = PHASES > 1 ? Place{0, {taps[0].first, taps[1].first, taps[2].first}}
+                           : tap_place(p.axes, steps.first / CHUNKS * INNER_TAPS);
 #pragma unroll 1
-    for (u32 step = first_step(); step < end_step(); step++, cursor.advance()) {
-      const u32 tap = step / STEPS_PER_TAP, channel = step % STEPS_PER_TAP * STEP_CHANNELS;
-      const u32 full = shared.full(cursor.stage), pixels = shared.pixels(cursor.stage);
+    for (int step = 0; step < steps.count; step++, passed++, cursor.advance()) {
+      const u32 full = shared.full(cursor.stage), rows = shared.stage(cursor.stage);
       mbarrier_wait(shared.empty(cursor.stage), cursor.phase);
-      mbarrier_expect(full, X_BYTES + needs_filters * W_BYTES);
-      if constexpr (POINTWISE)
-        load_tile(pixels, x, full, channel, tile.pixel, offset >> 4);
-      else
-        load_im2col(pixels, x, full, channel + u32(offset) / sizeof(In), left, top, tile.pixel / (P * Q),
-                    tap % S * DILATION_W, tap / S * DILATION_H);
-      if (needs_filters) load_tile(shared.filters(cursor.stage, step), w, full, channel, tile.channel, tap);
+      mbarrier_expect(full, BOX_ROWS * ROW_BYTES + needs_filters * INNER_TAPS * W_BYTES);
+      if constexpr (PLANAR) {
+#pragma unroll
+        for (int band = 0; band < TILE_M / 64; band++) {
+          const Place place = row_place(p.axes, tile.row + 64 * band);
+          load_tile(rows + band * 64 * ROW_BYTES, x, full, place.at[2], chunk * CHUNK, place.n);
+        }
+      } else {
+        load_source(p, rows, x, full, tile.group * p.width + chunk * CHUNK, tile.row, start, tap, moved);
+      }
+      if (needs_filters)
+        load_tile(filters_at(shared, cursor.stage, passed), w, full, chunk * CHUNK, filter, p.tap_index(tap.at[0], tap.at[1], tap.at[2]));
+      if (++chunk < CHUNKS) continue;
+      chunk = 0;
+      if ((tap.at[2] += INNER_TAPS) < taps[2].first + taps[2].count) continue;
+      tap.at[2] = taps[2].first;
+      if (++tap.at[1] < taps[1].first + taps[1].count) continue;
+      tap.at[1] = taps[1].first, tap.at[0]++;
     }
   }
 }
 
-__device__ inline void release(Shared shared, Consumer me, int stage) {
-  if (me.lane == 0) mbarrier_arrive(shared.empty(stage));
+// One step of one band. Descriptors count in 16 bytes, and wgmma takes 32 bytes of a row.
+INLINE void multiply_band(const Product& p, Sum (&sums)[TILE_N / 2], u64 rows, u64 filters, bool accumulate) {
+#pragma unroll
+  for (int tap = 0; tap < INNER_TAPS; tap++)
+#pragma unroll
+    for (int slice = 0; slice < SLICES; slice++)
+      wgmma(sums, rows + (PLANAR ? slice * 16 * 128 : tap * p.axes[2].step * ROW_BYTES + slice * 32) / 16,
+            filters + (tap * W_BYTES + slice * 32) / 16, accumulate || tap || slice);
 }
 
-__device__ inline void multiply(Shared shared, Consumer me, int turn, Sums& sums) {
-  constexpr int SLICES = C >= STEP_CHANNELS ? 4 : ceil_div<int>(C * sizeof(In), 32);  // wgmma takes 32 bytes of a row
-  const u32 passed = turn % (2 * STAGES) * (STEPS % (2 * STAGES));
-  Cursor cursor{int(passed % STAGES), int(passed / STAGES % 2)};
+INLINE void multiply(const Product& p, Shared shared, Role me, int turn, int steps, int passed, Cursor cursor, Sums& sums) {
+  constexpr int BAND_STEP = 64 * ROW_BYTES / 16;
+  if (PROMOTES || (PHASES > 1 && steps == 0)) {
+#pragma unroll
+    for (int i = 0; i < BANDS * TILE_N / 2; i++) sums[i / (TILE_N / 2)][i % (TILE_N / 2)] = 0;
+  }
   int previous = 0;
   // A phase is one bit: without this hand-over a consumer would take its partner's stages.
   if (PINGPONG && turn > 0) named_sync(TURN + me.index, 256);
 #pragma unroll 1
-  for (int step = 0, steps = end_step() - first_step(); step < steps; step++, cursor.advance()) {
-    const u64 pixels = matrix_descriptor(shared.pixels(cursor.stage) + me.first_band() * 64 * ROW_BYTES);
-    const u64 filters = matrix_descriptor(shared.filters(cursor.stage, step));
+  for (int step = 0; step < steps; step++, cursor.advance()) {
+    const u64 rows = matrix_descriptor<PLANAR ? 128 : ROW_BYTES>(shared.stage(cursor.stage)) + first_band(me) * BAND_STEP;
+    const u64 filters = matrix_descriptor<ROW_BYTES>(filters_at(shared, cursor.stage, passed + step));
     mbarrier_wait(shared.full(cursor.stage), cursor.phase);
-    wgmma_fence();
+    if constexpr (PROMOTES) {  // fp8 tensor cores keep about 14 bits of a sum, so each step's is added in fp32
 #pragma unroll
-    for (int slice = 0; slice < SLICES; slice++)
+      for (int band = 0; band < BANDS; band++) {
+        Sum part[TILE_N / 2];
+        wgmma_fence();
+        multiply_band(p, part, rows + band * BAND_STEP, filters, false);
+        wgmma_commit();
+        wgmma_wait<0>();
+        pin_all(part);
+        if (band == BANDS - 1) release(shared, me, cursor.stage);
 #pragma unroll
-      for (int band = 0; band < BANDS; band++)  // descriptors count in 16 bytes
-        wgmma(sums[band], pixels + (band * 64 * ROW_BYTES + slice * 32) / 16, filters + slice * 2, step | slice);
-    wgmma_commit();
-    // With a batch in flight across the loop, ptxas 13.0 serialises every wgmma of a narrow tile.
-    wgmma_wait<(TILE_N < 64 ? 0 : 1)>();
-    if (step > 0) release(shared, me, previous);
-    previous = cursor.stage;
+        for (int i = 0; i < TILE_N / 2; i++) sums[band][i] += part[i];
+      }
+    } else {
+      wgmma_fence();
+#pragma unroll
+      for (int band = 0; band < BANDS; band++) multiply_band(p, sums[band], rows + band * BAND_STEP, filters, step > 0);
+      wgmma_commit();
+      // With a batch in flight across the loop, ptxas 13.0 serialises every wgmma of a narrow tile.
+      wgmma_wait<(TILE_N < 64 ? 0 : 1)>();
+      if (step > 0) release(shared, me, previous);
+      previous = cursor.stage;
+    }
   }
   if (PINGPONG && has_turn(turn + 1)) named_arrive(TURN + (me.index ^ 1), 256);
+  if (PROMOTES) return;
   wgmma_wait<0>();
 #pragma unroll
-  for (int i = 0; i < BANDS * TILE_N / 2; i++) pin(sums[i / (TILE_N / 2)][i % (TILE_N / 2)]);
-  release(shared, me, previous);
+  for (int band = 0; band < BANDS; band++) pin_all(sums[band]);
+  if (steps > 0) release(shared, me, previous);
 }
 
-__device__ inline void consume(Shared shared, const TensorMap* y, const Operands& operands, Consumer me) {
+INLINE void consume(const Product& p, Shared shared, const TensorMap* y, const Operands& operands, Role me) {
   Sums sums;
-  int slot = 0;
-  for (int turn = PINGPONG ? me.index : 0; has_turn(turn); turn += PINGPONG ? 2 : 1) {
-    const Destination to(operands, me, tile_at(turn));
-    multiply(shared, me, turn, sums);
-    if constexpr (SPLIT > 1) reduce_and_store(to, shared, sums);
-    else if constexpr (SLOTS > 0) store_staged(to, y, shared, sums, slot);
-    else store_directly(to, sums);
+  Cursor cursor{0, 0};
+  int slot = 0, passed = 0;
+  for (int turn = 0; has_turn(turn); turn++) {
+    const Tile tile = tile_at(p, turn);
+    const int steps = steps_of(PHASES > 1 ? p.window(tile.phase) : p.window(0)).count;
+    if (tile.phase == 0) passed = 0;
+    if (!PINGPONG || turn % 2 == me.index) {
+      const To to(p, operands.outputs, Y_MOVES, {tile.row}, tile.group, tile.phase, tile.column);
+      multiply(p, shared, me, turn, steps, passed, cursor, sums);
+      store(to, me, y, shared, sums, slot);
+    }
+    cursor.skip(steps), passed += steps;
   }
-  if (SLOTS > 0 && me.lane == 0) wait_for_stores<0>();
+  if (STORE == BY_ENGINE && me.lane == 0) wait_for_stores<0>();
 }
 
 extern "C" __global__ void __launch_bounds__((CONSUMERS + 1) * 128, 1) CLUSTER_DIMS
-hopper_fprop(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
-             const __grid_constant__ TensorMap y, const __grid_constant__ Operands operands) {
-  extern __shared__ char memory[];
-  const Shared shared{memory + (0 - shared_address(memory)) % 1024};
-  // Through a shuffle, so that the compiler knows it to be the same across the warp.
-  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-
-  if (threadIdx.x == 32) {
-    prefetch(&x);
-    prefetch(&w);
-    if (SLOTS > 0) prefetch(&y);
-  }
-  if (threadIdx.x < STAGES) {
-    mbarrier_init(shared.full(threadIdx.x), 1);
-    mbarrier_init(shared.empty(threadIdx.x), TEAM * 4);
-    fence_async_proxy();
-  }
-  __syncthreads();
+KERNEL(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w, const __grid_constant__ TensorMap y,
+       const __grid_constant__ Operands operands) {
+  constexpr Product p = PRODUCT;
+  const Role me = my_role();
+  if (STORE == BY_ENGINE && threadIdx.x == 64) prefetch(&y);
+  const Shared shared = start_ring(TEAM, &x, &w);
   if (SPLIT > 1) cluster_arrive_relaxed();
 
-  if (warp < 4) {
+  if (me.index < 0) {
     if constexpr (CONSUMER_REGISTERS > 0) release_registers<PRODUCER_REGISTERS>();
-    if (threadIdx.x == 0) produce(shared, &x, &w, operands);
+    if (threadIdx.x == 0) produce(p, shared, &x, &w, operands);
     // The cluster's barrier counts every thread.
     if constexpr (SPLIT > 1) __syncwarp(), cluster_wait(), cluster_arrive_relaxed(), cluster_wait();
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) claim_registers<CONSUMER_REGISTERS>();
-    consume(shared, &y, operands, {warp / 4 - 1, warp % 4, lane});
+    consume(p, shared, &y, operands, me);
   }
 }

@@ -1,69 +1,39 @@
-// Who computes what, and where it lies in shared memory. constants.cuh is generated from the problem and the config.
+// Who computes which tile of hopper.cu's product, and when.
 #pragma once
-#include "../include/epilogue.cuh"
-#include "../include/sm90.cuh"
-#include "constants.cuh"
-
-constexpr int ROW_BYTES = 128;  // of an operand in one step
-constexpr int STEP_CHANNELS = ROW_BYTES / sizeof(In);
-constexpr int STEPS_PER_TAP = ceil_div(C, STEP_CHANNELS), STEPS = R * S * STEPS_PER_TAP;
-
-constexpr int TILES_N = ceil_div(K, TILE_N), TILES = ceil_div(PIXELS, TILE_M) * TILES_N;
+#include "ring.cuh"
 
 constexpr int TEAM = PINGPONG ? 1 : CONSUMERS;  // warpgroups at work on one tile
 constexpr int BANDS = TILE_M / 64 / TEAM;       // runs of 64 rows for each of them
+constexpr int W_BYTES = TILE_N * ROW_BYTES;     // of one tap in one step
 
-constexpr int X_BYTES = TILE_M * ROW_BYTES, W_BYTES = TILE_N * ROW_BYTES;
-constexpr int STAGE_BYTES = X_BYTES + (RESIDENT ? 0 : W_BYTES);
-
-// A thread holds, for each 8 columns, two neighbours in one row and the two that are 8 rows below.
 using Sums = Sum[BANDS][TILE_N / 2];
 
-struct Operands {
-  Out* y;
-  const Bias* bias;
-  const Out* residual;
-  const i64 *x_offset, *y_offset;
-};
+struct Tile { int row, group, column, phase; };
 
-struct Tile { int pixel, channel; };
+INLINE int cluster_rank() { return blockIdx.x % SPLIT; }
 
-__device__ inline int cluster_rank() { return blockIdx.x % SPLIT; }
-__device__ inline int tile_index(int turn) { return (blockIdx.x + turn * GRID) / SPLIT; }
-__device__ inline bool has_turn(int turn) { return tile_index(turn) < TILES; }
+// A block takes all phases of a tile in a row, since they differ in length.
+INLINE int tile_index(int turn) { return (blockIdx.x + turn / PHASES * GRID) / SPLIT; }
+INLINE bool has_turn(int turn) { return tile_index(turn) < TILES; }
 
-// Channels change fastest, so that blocks running together find their pixels in L2.
-__device__ inline Tile tile_at(int turn) { return {tile_index(turn) / TILES_N * TILE_M, tile_index(turn) % TILES_N * TILE_N}; }
+// Columns change fastest, so that blocks running together find their rows in L2.
+INLINE Tile tile_at(const Product& p, int turn) {
+  const u32 index = tile_index(turn), across = index % (TILES_N * p.groups);
+  return {int(index / (TILES_N * p.groups) * TILE_M), int(across / TILES_N), int(across % TILES_N * TILE_N), turn % PHASES};
+}
 
-__device__ inline int first_step() { return STEPS * cluster_rank() / SPLIT; }
-__device__ inline int end_step() { return STEPS * (cluster_rank() + 1) / SPLIT; }
+// A step is CHUNK channels of INNER_TAPS taps.
+INLINE Range steps_of(const Window& window) {
+  const int steps = window.taps() / INNER_TAPS * CHUNKS, first = steps * cluster_rank() / SPLIT;
+  return {first, steps * (cluster_rank() + 1) / SPLIT - first};
+}
 
-struct Shared {
-  char* base;  // aligned to the swizzle's 1024 bytes
+// `passed` counts the steps since the first phase of the tile began.
+INLINE u32 filters_at(Shared shared, int stage, int passed) {
+  return RESIDENT ? shared.stage(STAGES) + passed * INNER_TAPS * W_BYTES : shared.stage(stage) + X_BYTES;
+}
 
-  __device__ u32 at(int offset) const { return shared_address(base) + offset; }
-  __device__ u32 pixels(int stage) const { return at(stage * STAGE_BYTES); }
-  __device__ u32 filters(int stage, int step) const {
-    return RESIDENT ? pixels(STAGES) + step * W_BYTES : pixels(stage) + X_BYTES;
-  }
-  __device__ u32 full(int index) const { return at(BARRIERS_AT + 16 * index); }
-  __device__ u32 empty(int index) const { return full(index) + 8; }
-};
+INLINE int first_band(Role me) { return PINGPONG ? 0 : me.index * BANDS; }
+INLINE int first_row(Role me, int band) { return (first_band(me) + band) * 64 + me.warp * 16; }
 
-// A place in the ring of stages. The phase flips at each lap.
-struct Cursor {
-  int stage, phase;
-
-  __device__ void advance() {
-    if (++stage == STAGES) stage = 0, phase ^= 1;
-  }
-};
-
-struct Consumer {
-  int index, warp, lane;
-
-  __device__ int first_band() const { return PINGPONG ? 0 : index * BANDS; }
-  __device__ int first_row(int band) const { return (first_band() + band) * 64 + warp * 16; }
-};
-
-enum NamedBarrier { TURN = 1 /* and 2 */, STAGES_FREE = 3 };
+enum NamedBarrier { TURN = 1 /* and 2 */, STAGES_FREE = 3, STAGED = 4 /* to 6 */ };

@@ -1,72 +1,89 @@
-"""Tensor maps, which tell the copy engine how to cut a tensor into swizzled rows of 128 bytes."""
+"""Tensor maps, which tell the copy engine how to cut a tensor into swizzled rows."""
 
 import ctypes
 from collections.abc import Sequence
+from math import prod
 from typing import Any
 
-from convprof.kernel import ELEMENTS, Problem, Tensor, checked
+from convprof.kernel import ELEMENTS, Tensor, checked
+from convprof.kernel.gemm import Axis, Product
 
-from .plan import ROW_BYTES
-
-CORNER_RANGE = range(-128, 128)
-LARGEST_TAP_OFFSET = 255
-LARGEST_STRIDE = 8
 UNUSED = bytes(128)
+MOST_GATHERED_ROWS = 1024
+_LARGEST_STRIDE = 8
+_BITS = {1: 16, 2: 8, 3: 5}  # by rank: of a corner, and of a tap's offset
 
 
-def corners(problem: Problem) -> tuple[list[int], list[int]]:
+def can_gather(axes: Sequence[Axis]) -> bool:
+    half = 2 ** (_BITS[len(axes)] - 1)
+    corners_fit = all(-half <= corner < half for corners in _corners(axes) for corner in corners)
+    return corners_fit and all(axis.reach < 2 * half and axis.stride <= _LARGEST_STRIDE for axis in axes)
+
+
+def _corners(axes: Sequence[Axis]) -> tuple[list[int], list[int]]:
     """How far the first tap may lie outside the image at each end, innermost axis first."""
-    axes = list(zip(problem.pad, problem.span, strict=True))[::-1]
-    return [-before for (before, _), _ in axes], [after - span + 1 for (_, after), span in axes]
+    upper = [axis.origin + (axis.rows - 1) * axis.stride - (axis.size - 1) for axis in axes]
+    return [axis.origin for axis in axes][::-1], upper[::-1]
 
 
-def pixel_rows(tensor: Tensor, moves: bool, rows: int) -> bytes:
+def pixel_rows(tensor: Tensor, moves: bool, rows: int, row_bytes: int = 128) -> bytes:
     """Over [channel, pixel, offset]. The last axis moves the whole tensor in steps of 16 bytes."""
-    n, channels, height, width = tensor.shape
-    step = 16 // ELEMENTS[tensor.dtype].bytes
-    return _tiled(tensor, (channels, n * height * width, 2**31 if moves else 1), (tensor.strides[3], step), rows)
+    n, channels, *size = tensor.shape
+    strides = (tensor.strides[-1], 16 // ELEMENTS[tensor.dtype].bytes)
+    return _tiled(tensor, (channels, n * prod(size), 2**31 if moves else 1), strides, row_bytes, rows)
 
 
-def filter_rows(w: Tensor, rows: int) -> bytes:
+def planes(tensor: Tensor, channels: int) -> bytes:
+    """Over [pixel, channel, image]."""
+    n, c, *size = tensor.shape
+    return _tiled(tensor, (prod(size), c, n), (tensor.strides[1], tensor.strides[0]), 128, channels)
+
+
+def filter_rows(w: Tensor, product: Product, rows: int, row_bytes: int, taps: int) -> bytes:
     """Over [channel, filter, tap]."""
-    k, c, r, s = w.shape
-    return _tiled(w, (c, k, r * s), (w.strides[0], c), rows)
+    width, filters = product.source.width, product.problem.groups * product.phases * product.columns
+    return _tiled(w, (width, filters, product.taps), (product.taps * width, width), row_bytes, rows, taps)
 
 
-def im2col(x: Tensor, problem: Problem, pixels: int) -> bytes:
+def im2col(tensor: Tensor, axes: Sequence[Axis], moves: bool, rows: int, row_bytes: int = 128) -> bytes:
     """It has no axis to spare, so a device offset is added to the channel, and no tail of channels is cut off."""
-    from cuda.bindings import driver as cu
+    (n, c, *size), (n_stride, _, *strides) = tensor.shape, tensor.strides
+    axes = axes[-len(size) :]
+    box = [*_corners(axes), row_bytes // ELEMENTS[tensor.dtype].bytes, rows]
+    steps = (1, *(axis.stride for axis in axes[::-1]), 1)
+    extents = (2**31 if moves else c, *size[::-1], n)
+    return _encode("Im2col", tensor, extents, (*strides[::-1], n_stride), box, steps, row_bytes)
 
-    (n, c, h, w), (n_stride, _, h_stride, w_stride) = x.shape, x.strides
-    extents = (2**31 if problem.view_of("x").device_offset else c, w, h, n)
-    box = [*corners(problem), ROW_BYTES // ELEMENTS[x.dtype].bytes, pixels]
-    steps = (1, *problem.stride[::-1], 1)
-    return _encode(cu.cuTensorMapEncodeIm2col, x, extents, (w_stride, h_stride, n_stride), box, steps)
 
-
-def _tiled(tensor: Tensor, extents: Sequence[int], strides: Sequence[int], rows: int) -> bytes:
-    from cuda.bindings import driver as cu
-
-    box = [cu.cuuint32_t(each) for each in (ROW_BYTES // ELEMENTS[tensor.dtype].bytes, rows, 1)]
-    return _encode(cu.cuTensorMapEncodeTiled, tensor, extents, strides, [box], (1, 1, 1))
+def _tiled(
+    tensor: Tensor, extents: Sequence[int], strides: Sequence[int], row_bytes: int, rows: int, depth: int = 1
+) -> bytes:
+    box = [row_bytes // ELEMENTS[tensor.dtype].bytes, rows, depth]
+    return _encode("Tiled", tensor, extents, strides, box, (1, 1, 1), row_bytes)
 
 
 def _encode(
-    encode: Any, tensor: Tensor, extents: Sequence[int], strides: Sequence[int], box: list[Any], steps: Sequence[int]
+    kind: str,
+    tensor: Tensor,
+    extents: Sequence[int],
+    strides: Sequence[int],
+    box: list[Any],
+    steps: Sequence[int],
+    row_bytes: int,
 ) -> bytes:
     from cuda.bindings import driver as cu
 
     size = ELEMENTS[tensor.dtype].bytes
-    result = encode(
+    result = getattr(cu, f"cuTensorMapEncode{kind}")(
         getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * size}"),
         len(extents),
         tensor.pointer,
         [cu.cuuint64_t(extent) for extent in extents],
         [cu.cuuint64_t(stride * size) for stride in strides],
-        *box,
+        *([[cu.cuuint32_t(each) for each in box]] if kind == "Tiled" else box),
         [cu.cuuint32_t(step) for step in steps],
         cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-        cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{row_bytes}B"),
         cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )

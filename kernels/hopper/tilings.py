@@ -1,35 +1,40 @@
-"""Ranks the tilings for a problem by a model of their time: a pure function of shape and target."""
+"""Ranks the plans for an fprop or dgrad by a model of their time: a pure function of shape and target."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from math import ceil
 
-from convprof.kernel import Problem, Target
+from convprof.kernel import ELEMENTS, Problem, Target
+from convprof.kernel.gemm import round_up
 
-from .plan import ROW_BYTES, Plan, Tiling
+from . import costs
+from .feeds import feeds
+from .plan import Plan, Store, Tiling
+from .tensor_maps import MOST_GATHERED_ROWS
 
-_COOPERATIVE = [(192, 256, 3), (128, 256, 2), (256, 128, 2), (192, 128, 3), (128, 128, 2), (192, 64, 3), (128, 64, 2)]
+_COOPERATIVE = [(192, 256, 3), (128, 256, 2), (256, 192, 2), (256, 128, 2), (192, 128, 3), (128, 128, 2)]
+_COOPERATIVE += [(128, 192, 2), (128, 160, 2), (192, 192, 3), (192, 64, 3), (128, 64, 2)]
 _PINGPONG = [(192, 128), (128, 128), (64, 256), (256, 64), (128, 64), (64, 128), (64, 64)]
 _SINGLE = [(64, 128), (64, 64), (64, 32), (64, 16)]
 _SPLITS = (2, 4, 8)
-_FEWEST_STAGES_BESIDE_FILTERS = 3
+_FEWEST_STAGES = 3
+_MOST_SUMS = {1: 192, 2: 192, 3: 128}  # by consumers
 
-# Fitted to the times of all tilings on ResNet-50: n=128 on an H100, n=1 on an H200. Rates are bytes or outputs a clock.
-_SM_FETCH_RATE = 92
-_GPU_FETCH_RATE = 11_200
-_MEMORY_RATE = 1630
-_STORE_RATE = {True: 22, False: 4.6}  # by whether the output is staged
-_WGMMA_SLOWDOWN = 1.18
-_SHARED_READ_SLOWDOWN = 1.35
-_STEP_CLOCKS = 210
-_FETCH_LATENCY_CLOCKS = 1330
+# Bytes a clock.
+_STORE_RATE = {Store.DIRECTLY: 9.2, Store.BY_ENGINE: 44, Store.BY_ROWS: 30, Store.BY_COLUMNS: 20}
 _SPLIT_CLOCKS = 730
+_PROMOTION_CLOCKS = 150
 _USABLE_BY_LARGE_CLUSTERS = 0.91  # of the SMs: a cluster cannot span two GPCs, so the rest wait for a second wave
 
 
-def ranked(problem: Problem, target: Target) -> list[Tiling]:
-    plans = (Plan(problem, tiling, target) for tiling in _every_tiling())
-    return [plan.tiling for plan in sorted(filter(_is_sensible, plans), key=_estimate_clocks)]
+def ranked(problem: Problem, target: Target) -> list[Plan]:
+    plans = []
+    for feed in feeds(problem):
+        columns = Plan(problem, feed, target, Tiling(64, 64, 1)).columns
+        tilings = dict.fromkeys(_fitted(tiling, columns, problem) for tiling in _every_tiling())
+        tilings |= dict.fromkeys(tiling for tiling in _every_tiling() if tiling.tile_n <= columns)
+        plans += [Plan(problem, feed, target, tiling) for tiling in tilings]
+    return sorted(filter(_is_sensible, plans), key=estimate_clocks)
 
 
 def _every_tiling() -> Iterator[Tiling]:
@@ -42,41 +47,50 @@ def _every_tiling() -> Iterator[Tiling]:
         yield from (Tiling(*tile, 2, split=split) for split in _SPLITS)
 
 
+def _fitted(tiling: Tiling, columns: int, problem: Problem) -> Tiling:
+    """As many tiles across, but no wider than they need be."""
+    across = ceil(columns / tiling.tile_n)
+    multiple = 16 if problem.dtype == "int8" or across > 1 else 8
+    return replace(tiling, tile_n=round_up(ceil(columns / across), multiple))
+
+
 def _is_sensible(plan: Plan) -> bool:
-    tiling, k, sms = plan.tiling, plan.problem.k, plan.target.sm_count
-    if tiling.tile_n >= 2 * max(k, 16) or tiling.tile_m >= 2 * max(plan.pixels, 64):
+    tiling, sms = plan.tiling, plan.target.sm_count
+    if tiling.tile_m >= 2 * max(plan.product.rows, 64) or plan.box_rows > MOST_GATHERED_ROWS:
         return False
-    if tiling.sums_per_thread > 128 and not plan.is_light:
+    if plan.registers_for_sums > _MOST_SUMS[tiling.consumers] or (tiling.consumers == 3 and 192 < tiling.tile_n < 256):
+        return False
+    if tiling.sums_per_thread > 96 * (1 + (tiling.consumers < 3) / 3) and plan.problem.uses("residual"):
         return False  # no registers are left for the work on its outputs
+    if tiling.sums_per_thread > 128 and plan.store is Store.DIRECTLY:
+        return False
+    if plan.stages < min(_FEWEST_STAGES, ceil(plan.steps / tiling.split) * plan.rounds):
+        return False
     if tiling.split > 1:
-        return plan.steps >= 2 * tiling.split and plan.grid <= sms
+        return plan.phases == 1 and plan.steps >= 2 * tiling.split and plan.grid <= sms
     if tiling.consumers == 1:
-        return plan.turns <= 2 or k <= 32
+        return plan.rounds <= 2
     if tiling.resident:
-        return plan.tiles_across <= sms and plan.turns > 2 and plan.stages >= _FEWEST_STAGES_BESIDE_FILTERS
+        return plan.tiles_across <= sms and plan.rounds > 2
     if tiling.pingpong:
         return plan.turns > 1
     return plan.grid >= sms // 8
 
 
-def _estimate_clocks(plan: Plan) -> float:
-    tiling = plan.tiling
-    # Narrow tiles are held back by reading shared memory, not by the tensor cores.
-    multiply = (
-        tiling.tile_m / 64 * max(_WGMMA_SLOWDOWN * 2 * tiling.tile_n, _SHARED_READ_SLOWDOWN * (64 + tiling.tile_n))
-    )
-    fetched = (tiling.tile_m + tiling.tile_n / (plan.turns if tiling.resident else 1)) * ROW_BYTES
-    fetch = fetched / min(_SM_FETCH_RATE, _GPU_FETCH_RATE / plan.grid)
+def estimate_clocks(plan: Plan) -> float:
+    tiling, row_bytes = plan.tiling, plan.feed.row_bytes
+    multiply = tiling.tile_m / 64 * plan.inner_taps * plan.slices * costs.wgmma_clocks(tiling.tile_n)
+    if plan.promotes and tiling.team == 1:
+        multiply += tiling.tile_m / 64 * _PROMOTION_CLOCKS
+    rows = plan.box_rows + plan.inner_taps * tiling.tile_n / (plan.rounds if tiling.resident else 1)
+    fetch = costs.fetch_clocks(rows, row_bytes, plan.grid)
     steps = ceil(plan.steps / tiling.split)
-    refill = _FETCH_LATENCY_CLOCKS / max(1, plan.stages - 1) if plan.stages < steps * plan.turns else 0
-    loop = steps * _overlapped(multiply, fetch, refill, _STEP_CLOCKS)
-    store = tiling.tile_m * tiling.tile_n / _STORE_RATE[plan.is_staged]
-    busy = plan.turns * max(loop, store) if tiling.pingpong else plan.turns * (loop + store) - store
+    refill = costs.FETCH_LATENCY_CLOCKS / max(1, plan.stages - 1) if plan.stages < steps * plan.rounds else 0
+    loop = steps * costs.overlapped(multiply, fetch, refill, costs.STEP_CLOCKS)
+    store = tiling.tile_m * tiling.tile_n * ELEMENTS[plan.problem.out_dtype].bytes / _STORE_RATE[plan.store]
+    stores = plan.phases * store
+    busy = plan.rounds * max(loop, stores) if tiling.pingpong else plan.rounds * (loop + stores) - store
     if tiling.split > 2 and plan.grid > _USABLE_BY_LARGE_CLUSTERS * plan.target.sm_count:
         busy *= 3
-    return fetch + _overlapped(busy, plan.problem.bytes / _MEMORY_RATE) + store + _SPLIT_CLOCKS * (tiling.split > 1)
-
-
-def _overlapped(*clocks: float) -> float:
-    """A little over the longest of things that happen at once."""
-    return float(sum(each**4 for each in clocks) ** 0.25)
+    ends = costs.copy_clocks(plan) + fetch + store + _SPLIT_CLOCKS * (tiling.split > 1)
+    return ends + costs.overlapped(busy, costs.memory_clocks(plan))

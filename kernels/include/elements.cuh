@@ -74,6 +74,16 @@ template <class To, class From> __device__ inline To narrow(From value) {
   }
 }
 
+template <class To, class From> __device__ inline To convert(From value) {
+  if constexpr (is_same<To, From>) return value;
+  else return narrow<To>(widen(value));
+}
+
+// `offset` is null, or where a view's device offset lies.
+template <class T> __device__ inline T* moved(T* pointer, const i64* offset) {
+  return offset ? reinterpret_cast<T*>(reinterpret_cast<u64>(pointer) + *offset) : pointer;
+}
+
 // Two neighbours, moved by one instruction.
 template <class T> struct alignas(2 * sizeof(T)) Pair { T first, second; };
 

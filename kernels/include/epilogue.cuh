@@ -1,4 +1,4 @@
-// From a finished sum to the stored output, and from an operand's address to its place at launch.
+// From a finished sum to the stored output.
 // problem_types.cuh comes from convprof.kernel.types_header.
 #pragma once
 #include "elements.cuh"
@@ -32,9 +32,4 @@ __device__ inline Out finish(Sum sum, Math bias, Math residual) {
   if constexpr (!HAS_EPILOGUE) return narrow<Out>(sum);
   const Math value = before_relu(Math(sum), bias, residual);
   return narrow<Out>(ENDS_IN_RELU ? fn::relu(value) : value);
-}
-
-// `offset` is null, or where a view's device offset lies.
-template <class T> __device__ inline T* moved(T* pointer, const i64* offset) {
-  return offset ? reinterpret_cast<T*>(reinterpret_cast<u64>(pointer) + *offset) : pointer;
 }

@@ -1,12 +1,8 @@
 // Hopper's PTX instructions, each wrapped once. Shared memory goes by 32-bit addresses.
 #pragma once
-#include "elements.cuh"
-
-#define PTX(text, ...) asm volatile(text ::__VA_ARGS__ : "memory")
+#include "sm80.cuh"
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
-
-__device__ inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 // The same place in another block of the cluster.
 __device__ inline u32 in_block(u32 address, u32 rank) {
@@ -50,10 +46,17 @@ __device__ inline void load_tile(u32 to, const TensorMap* map, u32 barrier, int 
 }
 
 // Walks on from this pixel across rows and images, and fills the padding with zeros.
-__device__ inline void load_im2col(u32 to, const TensorMap* map, u32 barrier, int c, int w, int h, int n, u16 dw, u16 dh) {
-  PTX("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};",
-      "r"(to), "l"(map), "r"(barrier), "r"(c), "r"(w), "r"(h), "r"(n), "h"(dw), "h"(dh));
+// Coordinates and the tap's offsets go outermost first, and only the last RANK count.
+template <int RANK>
+__device__ inline void load_im2col(u32 to, const TensorMap* map, u32 barrier, int c, int n, const int (&at)[3], u16 d, u16 h, u16 w) {
+#define LOAD(rank, coordinates, offsets) \
+  PTX("cp.async.bulk.tensor." rank ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes" \
+      " [%0], [%1, {%3, " coordinates ", %7}], [%2], {" offsets "};", \
+      "r"(to), "l"(map), "r"(barrier), "r"(c), "r"(at[2]), "r"(at[1]), "r"(at[0]), "r"(n), "h"(w), "h"(h), "h"(d))
+  if constexpr (RANK == 1) LOAD("3d", "%4", "%8");
+  else if constexpr (RANK == 2) LOAD("4d", "%4, %5", "%8, %9");
+  else LOAD("5d", "%4, %5, %6", "%8, %9, %10");
+#undef LOAD
 }
 
 __device__ inline void store_tile(const TensorMap* map, u32 from, int x, int y, int z) {
@@ -82,9 +85,11 @@ __device__ inline void store_in_cluster(u32 address, const int* four) {
 
 // Tensor cores
 
-// An operand whose rows are 128 bytes along the sum, swizzled, with 1024 bytes between groups of 8 rows.
-__device__ inline u64 matrix_descriptor(u32 address) {
-  return (address & 0x3FFFF) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62;
+// An operand in swizzled rows of ROW_BYTES. If the sum runs down the rows, `next_box` bytes lead to the columns
+// that follow a row's last. The swizzle goes by address, so the operand may start at any row.
+template <int ROW_BYTES> __device__ inline u64 matrix_descriptor(u32 address, u32 next_box = 16) {
+  constexpr u64 SWIZZLE = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
+  return (address & 0x3FFFF) >> 4 | u64(next_box >> 4) << 16 | u64(8 * ROW_BYTES >> 4) << 32 | SWIZZLE << 62;
 }
 __device__ inline void wgmma_fence() { PTX("wgmma.fence.sync.aligned;"); }
 __device__ inline void wgmma_commit() { PTX("wgmma.commit_group.sync.aligned;"); }

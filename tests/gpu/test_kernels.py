@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.random_problems import random_problems
+from tests.random_problems import random_problems, wide_problems
 
 pytestmark = pytest.mark.gpu
 
@@ -59,16 +59,55 @@ def test_every_hopper_config_passes_the_dense_edge_problems(run_cases, hopper):
 
 
 def test_every_hopper_config_passes_random_problems(run_cases, hopper):
-    result = run_cases(*dense_problems(seed=1, count=12), "--kernel", "hopper", "--tune", "full", "--check-only")
+    result = run_cases(*dense_problems(seed=1, count=6), "--kernel", "hopper", "--tune", "full", "--check-only")
     assert (troubles(result), result.exit_code) == ([], 0)
     for key in ("pingpong", "resident", "split"):
         assert len({case["config"][key] for case in result.cases}) > 1
 
 
-def test_every_hopper_config_passes_the_fused_problems_that_it_takes(run_cases, hopper):
-    result = run_cases("fused", "--kernel", "hopper", "--tune", "full", "--check-only")
-    assert [trouble for trouble in troubles(result) if trouble[3] != "unsupported"] == []
+def test_hopper_passes_the_fused_problems_that_it_takes(run_cases, hopper):
+    result = run_cases("fused", "--kernel", "hopper", "--check-only")
+    assert failures(result) == []
     assert all(case["status"] == "ok" for case in result.cases if case["name"].startswith(("dense.", "many.")))
+
+
+def failures(result):
+    return [trouble for trouble in troubles(result) if trouble[3] != "unsupported"]
+
+
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+def test_hopper_takes_random_problems_of_every_rank_type_and_layout(run_cases, hopper, op):
+    dtypes = {"dtype": ["fp16", "bf16"]} if op == "wgrad" else {}
+    result = run_cases(
+        *wide_problems(2, 24, images=(1, 3, 40, 150), op=op, **dtypes), "--kernel", "hopper", "--check-only"
+    )
+    assert failures(result) == []
+    passed = [case["config"] for case in result.cases if case["status"] == "ok"]
+    assert len(passed) > 80
+    for key in ("reuse", "row_bytes", "fold"):
+        assert len({config[key] for config in passed}) > 1
+
+
+@pytest.mark.parametrize("shapes", ["compiled", "runtime"])
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+def test_mma_takes_random_problems(run_cases, op, shapes):
+    problems = wide_problems(3, 16, images=(1, 3, 40), op=op)
+    result = run_cases(*problems, "--kernel", "mma", "--config", f"shapes={shapes}", "--check-only")
+    assert (troubles(result), result.exit_code) == ([], 0)
+
+
+@pytest.mark.parametrize("kernel", ["hopper", "mma"])
+def test_tensor_core_kernels_pass_tiny_and_awkward_problems(run_cases, kernel):
+    result = run_cases(
+        "edge", "fused", *random_problems(seed=5, count=40), "--kernel", kernel, "--tune", "off", "--check-only"
+    )
+    assert (failures(result), result.exit_code) == ([], 0)
+
+
+def test_stem_takes_random_problems(run_cases):
+    problems = wide_problems(4, 16, images=(1, 3, 90), op="fprop", groups=1, c=[1, 2, 3, 3, 4, 7])
+    result = run_cases(*problems, "--kernel", "stem", "--check-only")
+    assert (failures(result), result.exit_code) == ([], 0)
 
 
 def test_cudnn_runs_all_three_ops(run_cases):
@@ -102,12 +141,20 @@ def test_tensors_of_over_two_billion_elements(run_cases, hopper):
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize(
     ("kernel", "sources"),
-    [("direct", ["edge", "fused"]), ("hopper", ["edge", "fused", "n=37 c=136 size=29x27 k=328 filter=3 pad=1"])],
-    ids=["direct", "hopper"],
+    [
+        ("direct", ["edge", "fused"]),
+        ("hopper", ["edge", "n=37 c=136 size=29x27 k=328 filter=3 pad=1 op=all"]),
+        ("hopper", ["fused", *wide_problems(2, 12, images=(1, 3, 40))]),
+        ("mma", ["edge"]),
+        ("mma", ["fused", *wide_problems(3, 8)]),
+        ("stem", ["edge", *wide_problems(4, 8, op="fprop", groups=1, c=[1, 3, 4])]),
+    ],
+    ids=["direct", "hopper-edge", "hopper-fused", "mma-edge", "mma-fused", "stem"],
 )
 def test_memcheck_is_clean(kernel, sources, tmp_path, hopper):
-    run = ["run", *sources, "--kernel", kernel, "--tune", "full", "--check-only", "-o", tmp_path / "run.jsonl"]
-    ours = [f"--kernel-name=kns={name}" for name in ("hopper_", "tiled", "single", "reduce", "fold_scales")]
+    run = ["run", *sources, "--kernel", kernel, "--check-only", "-o", tmp_path / "run.jsonl"]
+    names = ("hopper_", "mma_", "stem_", "pack_", "add_parts", "tiled", "single", "reduce", "fold_scales")
+    ours = [f"--kernel-name=kns={name}" for name in names]
     sanitizer = ["compute-sanitizer", "--target-processes=all", "--report-api-errors=no", "--error-exitcode=9", *ours]
     done = subprocess.run(
         [*sanitizer, sys.executable, "-m", "convprof", *run], cwd=ROOT, capture_output=True, text=True

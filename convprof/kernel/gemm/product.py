@@ -1,0 +1,244 @@
+"""Any op as [rows] × [taps × width] times [taps × width] × [columns], once for each group and phase.
+
+Rows are gathered from the source: x, or dy for dgrad. A strided dgrad is a stride-1 convolution for each phase, the
+outputs with one remainder modulo the stride. wgrad has the product of its fprop, and sums over the rows.
+kernels/include/product.cuh has the same structs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import ceil, gcd, prod
+
+from convprof.kernel.gemm.structs import Divisor, Fields, Wide, round_up
+from convprof.problems.elements import ELEMENTS
+from convprof.problems.problem import Axes, Problem, strides_of
+
+VECTOR_BYTES = 16
+_MOST_INDICES = 2**31 - 2**16  # the last tile overhangs
+
+
+@dataclass(frozen=True, slots=True)
+class Axis:
+    """Tap u of row i reads the source at i × stride + origin + u × step, and belongs to output i × phases + phase.
+
+    It takes the filter's element at (phase + lead + u × slope) / dilation, if that is whole and under `span`.
+    """
+
+    size: int = 1
+    rows: int = 1
+    out_size: int = 1
+    stride: int = 1
+    origin: int = 0
+    taps: int = 1
+    step: int = 1
+    phases: int = 1
+    lead: int = 0
+    slope: int = 1
+    dilation: int = 1
+    span: int = 1
+
+    @property
+    def is_plain(self) -> bool:
+        return (self.taps, self.stride, self.origin, self.rows) == (1, 1, 0, self.size)
+
+    @property
+    def reach(self) -> int:
+        return (self.taps - 1) * self.step
+
+    def taps_of(self, phase: int) -> int:
+        """How many taps lie from the first to the last that the phase uses."""
+        return sum(0 <= phase + self.lead + u * self.slope < self.span for u in range(self.taps))
+
+    def with_every_tap(self) -> "Axis":
+        return replace(self, lead=0, slope=1, span=self.phases + self.taps)
+
+    def fields(self) -> Fields:
+        rows, taps, phases = map(Divisor, (self.rows, self.taps, self.phases))
+        walk = (self.stride, self.origin, taps, self.step, phases)
+        return [self.size, rows, self.out_size, walk, self.lead, self.slope, self.dilation, self.span]
+
+
+def _axis(op: str, size: int, out: int, taps: int, stride: int, dilation: int, before: int) -> Axis:
+    span = (taps - 1) * dilation + 1
+    if op != "dgrad":
+        return Axis(size, out, out, stride, -before, taps, dilation, slope=dilation, dilation=dilation, span=span)
+    offsets = [-((tap * dilation - before) // stride) for tap in range(taps)]
+    origin = min(offsets)
+    step = gcd(*(offset - origin for offset in offsets)) or 1
+    walk = (1, origin, (max(offsets) - origin) // step + 1, step, stride)
+    return Axis(out, ceil(size / stride), size, *walk, before - origin * stride, -step * stride, dilation, span)
+
+
+def stride_fields(strides: Axes) -> list[Wide]:
+    n, channel, *spatial = strides
+    return [Wide(each) for each in (n, channel, *[0] * (3 - len(spatial)), *spatial)]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A tensor as the channels-last rows, in whole 16 bytes, that tensor cores are fed from."""
+
+    problem: Problem
+    tensor: str
+    axes: tuple[Axis, ...]  # of the copy; a row of it holds all their taps
+    pitch: int  # elements for each tap
+    width: int  # elements for each group
+    dtype: str
+    is_copied: bool
+
+    @property
+    def channels(self) -> int:
+        return self.problem.shape(self.tensor)[1] // self.problem.groups
+
+    @property
+    def shape(self) -> Axes:
+        rows = [axis.rows for axis in self.axes[-self.problem.rank :]]
+        return self.problem.n, self.problem.groups * self.width, *rows
+
+    @property
+    def strides(self) -> Axes:
+        return strides_of(self.shape, True) if self.is_copied else self.problem.strides(self.tensor)
+
+    @property
+    def copy_bytes(self) -> int:
+        return self.is_copied * prod(self.shape) * ELEMENTS[self.dtype].bytes
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.is_copied or not self.problem.view_of(self.tensor).row_pitch
+
+
+def alignment(problem: Problem, tensor: str) -> int:
+    """The most elements of which each group's first channel in each pixel lies at a multiple, channels last."""
+    n, _, *spatial = problem.strides(tensor)
+    return gcd(n, *spatial, problem.shape(tensor)[1] // problem.groups, problem.view_of(tensor).channel_offset)
+
+
+@dataclass(frozen=True)
+class Product:
+    problem: Problem
+    dtype: str  # that the tensor cores are given
+    fold: int = 0  # the taps of so many innermost axes become channels, in a copy of the source
+    pitch_multiple: int = 1  # of the channels of each folded tap
+    width_bytes: int = VECTOR_BYTES  # a group's channels are padded to a multiple of this
+    copies_moving: bool = False  # a tensor with a device offset is copied
+    row_length: int = 0  # rows along the innermost axis, if there are to be more than it has outputs
+    merges_phases: bool = False  # they lie side by side in the columns, and each takes every tap
+    is_planar: bool = False  # a channels-first source is read in place, with its pixels as one axis
+
+    @cached_property
+    def window(self) -> tuple[Axis, ...]:
+        """Always three axes, before any is folded."""
+        p = self.problem
+        each = zip(p.size, p.out_size, p.filter, p.stride, p.dilation, (before for before, _ in p.pad), strict=True)
+        return (*[Axis()] * (3 - p.rank), *(_axis(p.op, *axis) for axis in each))
+
+    @cached_property
+    def axes(self) -> tuple[Axis, ...]:
+        axes = list(self.window)
+        for index in range(3 - self.fold, 3):
+            axis = axes[index]
+            axes[index] = Axis(axis.rows, axis.rows, axis.out_size, phases=axis.phases).with_every_tap()
+        if self.is_planar:
+            axes = [Axis(), Axis(), Axis(*[prod(self.problem.size)] * 3)]
+        if self.row_length:
+            axes[2] = replace(axes[2], rows=self.row_length)
+        return tuple(axis.with_every_tap() if self.merges_phases else axis for axis in axes)
+
+    @cached_property
+    def source(self) -> Rows:
+        whole = (Axis(axis.size, axis.size) for axis in self.window[: 3 - self.fold])
+        return self._rows("y" if self.problem.op == "dgrad" else "x", (*whole, *self.window[3 - self.fold :]))
+
+    @cached_property
+    def gradient(self) -> Rows:
+        """dy, for wgrad: a matrix."""
+        rows = self._rows("y", [Axis(axis.out_size, axis.out_size) for axis in self.window])
+        return rows if rows.is_matrix else replace(rows, is_copied=True)
+
+    def _rows(self, tensor: str, axes: Sequence[Axis]) -> Rows:
+        problem, size = self.problem, ELEMENTS[self.dtype].bytes
+        channels = problem.shape(tensor)[1] // problem.groups
+        pitch = round_up(channels, self.pitch_multiple)
+        width = round_up(pitch * prod(axis.taps for axis in axes), self.width_bytes // size)
+        as_it_is = width == channels and self.dtype == problem.dtype and all(axis.is_plain for axis in axes)
+        is_fit = self.is_planar or (problem.channels_last and alignment(problem, tensor) * size % VECTOR_BYTES == 0)
+        moves = self.copies_moving and problem.view_of(tensor).device_offset
+        return Rows(problem, tensor, tuple(axes), pitch, width, self.dtype, moves or not (as_it_is and is_fit))
+
+    @property
+    def out_tensor(self) -> str:
+        return "x" if self.problem.op == "dgrad" else "y"
+
+    @cached_property
+    def rows(self) -> int:
+        return self.problem.n * prod(axis.rows for axis in self.axes)
+
+    @cached_property
+    def columns(self) -> int:
+        return self.problem.shape(self.out_tensor)[1] // self.problem.groups
+
+    @cached_property
+    def taps(self) -> int:
+        return prod(axis.taps for axis in self.axes)
+
+    @cached_property
+    def used_taps(self) -> int:
+        """By all phases together."""
+        return prod(sum(map(axis.taps_of, range(axis.phases))) for axis in self.axes)
+
+    @cached_property
+    def phases(self) -> int:
+        return prod(axis.phases for axis in self.axes)
+
+    @cached_property
+    def is_pointwise(self) -> bool:
+        """Then the source is already the matrix."""
+        return self.source.is_matrix and all(axis.is_plain for axis in self.axes)
+
+    @cached_property
+    def filter_bytes(self) -> int:
+        """Of the filters as [group, phase, column, tap, width]; 0 if that is how the caller has them."""
+        p, source = self.problem, self.source
+        is_dense = source.pitch == source.channels and source.width * self.taps == source.channels * p.taps
+        is_in_order = p.op == "fprop" and (p.channels_last or p.taps == 1) and self.dtype == p.dtype
+        if p.op == "wgrad" or (is_dense and is_in_order):
+            return 0
+        return p.groups * self.phases * self.columns * self.taps * source.width * ELEMENTS[self.dtype].bytes
+
+    @cached_property
+    def run(self) -> int:
+        """How many outputs one aligned store may hold: neighbouring columns, or rows when channels come first."""
+        p, most, inner = self.problem, max(1, VECTOR_BYTES // ELEMENTS[self.problem.out_dtype].bytes), self.axes[2]
+        if p.channels_last:
+            return gcd(most, alignment(p, self.out_tensor))
+        if self.out_is_dense:
+            return gcd(most, prod(axis.out_size for axis in self.axes))
+        outer = p.strides(self.out_tensor)[: 2 if self.is_planar else -1]
+        return gcd(most, inner.rows, inner.out_size, *outer) if inner.phases == 1 else 1
+
+    @property
+    def out_is_dense(self) -> bool:
+        """Whether the rows are the output's pixels, in order and evenly spaced."""
+        is_whole = all(axis.rows == axis.out_size and axis.phases == 1 for axis in self.axes)
+        return is_whole and not self.problem.view_of(self.out_tensor).row_pitch
+
+    def unmet_limit(self) -> str | None:
+        """Rows and coordinates are 32-bit; addresses are not."""
+        p, tensors = self.problem, [self.source, *[self.gradient] * (self.problem.op == "wgrad")]
+        if max(self.rows, p.n * prod(axis.size for axis in self.axes)) > _MOST_INDICES:
+            return "fewer than 2^31 pixels"
+        if any(abs(axis.origin) + axis.rows * axis.stride + axis.reach > _MOST_INDICES for axis in self.window):
+            return "padded axes shorter than 2^31"
+        if any(rows.copy_bytes // p.n > 4 * _MOST_INDICES for rows in tensors):
+            return "a copy of one image to be under 8 GiB"
+        if max(self.filter_bytes, p.groups * self.columns * self.taps * self.source.width) > _MOST_INDICES // 4:
+            return "smaller filters"
+        return None
+
+    def fields(self) -> Fields:
+        p, out = self.problem, self.out_tensor
+        strides = (self.source.strides, p.strides(out), strides_of(p.shape(out), p.channels_last))
+        sizes = (p.n, p.groups, self.source.width, self.rows, Divisor(self.columns), self.taps, self.phases)
+        return [*map(stride_fields, strides), [axis.fields() for axis in self.axes], sizes, p.channels_last, self.run]

@@ -1,0 +1,214 @@
+// From a warp's sums, through the epilogue, to an output of any layout and view.
+//
+// Sums come as tensor cores hold them: for 16 rows and each 8 columns, a thread has two neighbours in one row and the
+// two that are 8 rows below.
+#pragma once
+#include "epilogue.cuh"
+#include "product.cuh"
+
+#ifndef MERGED_PHASES
+#define MERGED_PHASES 0
+#endif
+
+constexpr int SLOT_ROW_BYTES = 128, SLOT_BYTES = 16 * SLOT_ROW_BYTES;
+constexpr int SLOT_COLUMNS = SLOT_ROW_BYTES / sizeof(Out);
+
+// Bytes between the columns of a tile that is staged for a channels-first output. The padding spreads them over the banks.
+template <int ROWS> constexpr int COLUMN_PITCH = ROWS * sizeof(Out) + 16;
+
+struct Outputs {
+  Out* out;
+  const Bias* bias;
+  const Out* residual;
+  const i64* offset;
+};
+
+// Calls `copy` with a vector of as many outputs as one store may hold.
+template <class Copy> INLINE void with_run(int run, Copy copy) {
+  constexpr int MOST = 16 / sizeof(Out);
+  if (run == MOST) copy(Vector<Out, MOST>{});
+  else if (COMPILED_SHAPES && run >= 4) copy(Vector<Out, 4>{});
+  else if (COMPILED_SHAPES && run == 2) copy(Vector<Out, 2>{});
+  else copy(Vector<Out, 1>{});
+}
+
+// The rows of a tile that are simply those of the product.
+struct RowsFrom {
+  int first;
+
+  INLINE Place operator()(const Product& p, int row) const { return row_place(p.axes, first + row); }
+};
+
+// A warp's COLUMNS columns of one tile. Made before the sums, so that what it loads arrives while they are computed.
+template <int COLUMNS, class Rows = RowsFrom> struct Destination {
+  static constexpr int RUNS = ceil_div(COLUMNS, 64);
+
+  const Product& p;
+  const Outputs& outputs;
+  Rows rows;
+  int group, phase, first_column, lane;
+  Pair<Bias> biases[RUNS] = {};  // each lane has two neighbours out of every 64
+  i64 offset = 0;
+
+  INLINE Destination(const Product& p, const Outputs& outputs, bool moves, Rows rows, int group, int phase, int column)
+      : p(p), outputs(outputs), rows(rows), group(group), phase(phase), first_column(column), lane(threadIdx.x % 32) {
+    if (moves) offset = *outputs.offset;
+#pragma unroll
+    for (int run = 0; run < RUNS; run++) {
+      const int column = run * 64 + lane * 2;
+      if (USES_BIAS && has(column)) biases[run].first = outputs.bias[channel(column)];
+      if (USES_BIAS && has(column + 1)) biases[run].second = outputs.bias[channel(column + 1)];
+    }
+  }
+
+  INLINE Out* out() const { return reinterpret_cast<Out*>(reinterpret_cast<char*>(outputs.out) + offset); }
+  INLINE bool has(int column) const { return first_column + column < p.columns.value * (MERGED_PHASES ? p.phases : 1); }
+  INLINE int channel(int column) const {
+    column += first_column;
+    return group * p.columns.value + (MERGED_PHASES ? p.columns.peel(column) : column);
+  }
+
+  // Of a row's pixel in a tensor shaped like the output, or -1 if there is none. The column only tells the phase.
+  INLINE i64 pixel(const Strides& strides, int row, int column = 0) const {
+    const Place phase_at = phase_place(p.axes, MERGED_PHASES ? p.columns.divide(first_column + column) : phase);
+    Place place = rows(p, row);
+    bool exists = place.n < p.n;
+#pragma unroll
+    for (int a = 0; a < 3; a++) {
+      place.at[a] = place.at[a] * p.axes[a].phases.value + phase_at.at[a];
+      exists &= place.at[a] < p.axes[a].out_size;
+    }
+    return exists ? strides.of(place) : -1;
+  }
+  INLINE i64 element(const Strides& strides, int row, int column) const {
+    const i64 first = pixel(strides, row, column);
+    return first >= 0 && has(column) ? first + channel(column) * strides.channel : -1;
+  }
+  INLINE bool has_whole_pairs() const { return p.channels_last && p.run > 1; }
+
+  // These take the first of 16 rows, and of 8 columns; `half` 1 is the thread's lower pair.
+  INLINE Pair<Math> bias(int column) const {
+    if (!USES_BIAS) return {};
+    Pair<Bias> held = biases[0];
+#pragma unroll
+    for (int run = 1; run < RUNS; run++)
+      if (column / 64 == run) held = biases[run];
+    const int holder = column % 64 / 2 + lane % 4;
+    return {__shfl_sync(~0u, Math(widen(held.first)), holder), __shfl_sync(~0u, Math(widen(held.second)), holder)};
+  }
+
+  INLINE Pair<Math> residual(int row, int half, int column) const {
+    if (!USES_RESIDUAL) return {};
+    row += half * 8 + lane / 4, column += lane % 4 * 2;
+    const Out* first = outputs.residual + max(element(p.residual, row, column), 0ll);
+    const Pair<Out> pair = has_whole_pairs()
+                               ? *reinterpret_cast<const Pair<Out>*>(first)
+                               : Pair<Out>{*first, outputs.residual[max(element(p.residual, row, column + 1), 0ll)]};
+    return {Math(widen(pair.first)), Math(widen(pair.second))};
+  }
+
+  INLINE Pair<Out> finished(int row, int half, int column, Pair<Math> b, const Sum* four) const {
+    const Pair<Math> r = residual(row, half, column);
+    const Sum* two = four + 2 * half;
+    if constexpr (sizeof(Out) == 2) {
+      const u32 both = pack<Out, ENDS_IN_RELU>(before_relu(two[0], b.first, r.first), before_relu(two[1], b.second, r.second));
+      return reinterpret_cast<const Pair<Out>&>(both);
+    } else {
+      return {finish(two[0], b.first, r.first), finish(two[1], b.second, r.second)};
+    }
+  }
+
+  // Straight from registers, which has the least latency.
+  INLINE void store_directly(int row, int column, const Sum* four) const {
+    const Pair<Math> b = bias(column);
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const Pair<Out> pair = finished(row, half, column, b, four);
+      const int my_row = row + half * 8 + lane / 4, my_column = column + lane % 4 * 2;
+      const i64 first = element(p.out, my_row, my_column), second = element(p.out, my_row, my_column + 1);
+      if (has_whole_pairs()) {
+        if (first >= 0) *reinterpret_cast<Pair<Out>*>(out() + first) = pair;
+      } else {
+        if (first >= 0) out()[first] = pair.first;
+        if (second >= 0) out()[second] = pair.second;
+      }
+    }
+  }
+
+  // Hands `put` the thread's pairs among the SLOT_COLUMNS columns from `first`, each with its half and its 8 columns.
+  template <class Put> INLINE void stage(int row, int first, const Sum* sums, Put put) const {
+#pragma unroll
+    for (int column = 0; column < SLOT_COLUMNS; column += 8) {
+      if (first + column >= COLUMNS) break;
+      const Pair<Math> b = bias(first + column);
+#pragma unroll
+      for (int half = 0; half < 2; half++)
+        put(half, column, finished(row, half, first + column, b, sums + (first + column) / 2));
+    }
+  }
+
+  // Channels last: a slot holds 16 rows of 128 bytes, swizzled as the copy engine does it.
+  INLINE static char* in_slot(char* slot, int row, int column) {
+    return slot + row * SLOT_ROW_BYTES + (column * int(sizeof(Out)) ^ row % 8 * 16);
+  }
+  INLINE void stage_rows(int row, int first, const Sum* sums, char* slot) const {
+    stage(row, first, sums, [&](int half, int column, Pair<Out> pair) {
+      *reinterpret_cast<Pair<Out>*>(in_slot(slot, half * 8 + lane / 4, column + lane % 4 * 2)) = pair;
+    });
+  }
+  INLINE void copy_rows(int row, int first, char* slot) const {
+    const i64 mine = pixel(p.out, row + lane % 16);
+    with_run(p.run, [&](auto vector) {
+      using Run = decltype(vector);
+      constexpr int ACROSS = SLOT_ROW_BYTES / sizeof(Run);
+#pragma unroll 4
+      for (int i = 0; i < 16 * ACROSS; i += 32) {
+        const int r = (i + lane) / ACROSS, c = (i + lane) % ACROSS * (SLOT_COLUMNS / ACROSS);
+        const i64 start = __shfl_sync(~0u, mine, r);
+        if (start >= 0 && first + c < COLUMNS && has(first + c))
+          *reinterpret_cast<Run*>(out() + start + channel(first + c)) = *reinterpret_cast<const Run*>(in_slot(slot, r, c));
+      }
+    });
+  }
+
+  // Channels first: a buffer holds SLOT_COLUMNS columns of the ROWS rows from `top`. THREADS threads copy it out.
+  template <int ROWS> INLINE void stage_columns(int top, int row, int first, const Sum* sums, char* buffer) const {
+    stage(row, first, sums, [&](int half, int column, Pair<Out> pair) {
+      Out* place = reinterpret_cast<Out*>(buffer + (column + lane % 4 * 2) * COLUMN_PITCH<ROWS>) + row - top + half * 8 + lane / 4;
+      place[0] = pair.first, place[COLUMN_PITCH<ROWS> / sizeof(Out)] = pair.second;
+    });
+  }
+  template <int ROWS, int THREADS> INLINE void copy_columns(int top, int first, const char* buffer) const {
+    with_run(p.run, [&](auto vector) {
+      using Run = decltype(vector);
+      constexpr int LENGTH = sizeof(Run) / sizeof(Out), DOWN = ROWS / LENGTH < THREADS ? ROWS / LENGTH : THREADS;
+      const int thread = threadIdx.x % THREADS;
+      for (int r = thread % DOWN * LENGTH; r < ROWS; r += DOWN * LENGTH) {
+        const i64 start = pixel(p.out, top + r);
+#pragma unroll 4
+        for (int c = thread / DOWN; c < SLOT_COLUMNS; c += THREADS / DOWN)
+          if (start >= 0 && first + c < COLUMNS && has(first + c))
+            *reinterpret_cast<Run*>(out() + start + channel(first + c) * p.out.channel) =
+                *reinterpret_cast<const Run*>(buffer + c * COLUMN_PITCH<ROWS> + r * sizeof(Out));
+      }
+    });
+  }
+
+  // A warp's BANDS × 16 rows from `top`, through a buffer of its own of SLOT_COLUMNS × COLUMN_PITCH bytes.
+  template <int BANDS> INLINE void store_through(char* buffer, int top, const Sum (&sums)[BANDS][COLUMNS / 2]) const {
+#pragma unroll
+    for (int first = 0; first < COLUMNS; first += SLOT_COLUMNS) {
+      __syncwarp();
+#pragma unroll
+      for (int band = 0; band < BANDS; band++) {
+        if (p.channels_last) stage_rows(top + 16 * band, first, sums[band], buffer + band * SLOT_BYTES);
+        else stage_columns<16 * BANDS>(top, top + 16 * band, first, sums[band], buffer);
+      }
+      __syncwarp();
+      if (!p.channels_last) copy_columns<16 * BANDS, 32>(top, first, buffer);
+#pragma unroll
+      for (int band = 0; band < BANDS; band++)
+        if (p.channels_last) copy_rows(top + 16 * band, first, buffer + band * SLOT_BYTES);
+    }
+  }
+};

@@ -1,0 +1,28 @@
+// Where an element of the product's filters, [group, phase, column, tap, width], lies in the caller's.
+#pragma once
+#include "product.cuh"
+
+struct Filters {
+  Strides strides;  // `n` is that of a column, and `channel` that of the channels that are summed
+  i64 group_stride;
+  Axis window[3];
+  int fold, groups, channels;
+  Divisor pitch, width, taps, columns, phases;
+
+  // -1 for padding.
+  INLINE i64 offset(int group, int phase, int column, int tap, int element) const {
+    const int channel = pitch.peel(element);
+    const Place phase_at = phase_place(window, phase);
+    Place place{column};
+    bool exists = channel < channels;
+#pragma unroll
+    for (int a = 2; a >= 0; a--) {
+      const Axis& axis = window[a];
+      const int u = a >= 3 - fold ? axis.taps.peel(element) : axis.taps.peel(tap);
+      const int reach = phase_at.at[a] + axis.lead + u * axis.slope;
+      place.at[a] = axis.dilation == 1 ? reach : reach / axis.dilation;
+      exists &= u32(reach) < axis.span && place.at[a] * axis.dilation == reach;
+    }
+    return exists && element == 0 && tap == 0 ? group * group_stride + strides.of(place) + channel * strides.channel : -1;
+  }
+};

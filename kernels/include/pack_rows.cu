@@ -1,0 +1,57 @@
+// Copies a tensor of any layout into channels-last rows of whole 16 bytes. The taps of folded axes become channels.
+// A thread writes 16 bytes to each of PIXELS neighbouring pixels, which it reads with one load for each channel.
+#include "overlap.cuh"
+#include "product.cuh"
+#include "shape.cuh"
+
+struct Copy {
+  Strides from;
+  Axis axes[3];
+  int n, groups, channels;
+  Divisor pitch, vectors, lanes, runs;
+};
+
+struct Operands {
+  const FROM* from;
+  const i64* offset;
+  TO* to;
+};
+
+constexpr int ELEMENTS = 16 / sizeof(TO);
+
+extern "C" __global__ void __launch_bounds__(256) pack_rows(const Copy given, const Operands operands) {
+  const Copy copy = SHAPE;
+  let_next_kernel_start();
+  int rest = blockIdx.x * blockDim.x + threadIdx.x;
+  const int lane = copy.lanes.peel(rest), pixel = copy.runs.peel(rest) * PIXELS;
+  const int vector = rest * copy.lanes.value + lane, across = copy.groups * copy.vectors.value;
+  if (vector >= across) return;
+  int group = vector;
+  const int first = copy.vectors.peel(group) * ELEMENTS;
+  const Place start = corner(copy.axes, row_place(copy.axes, pixel));
+
+  for (int n = blockIdx.y; n < copy.n; n += gridDim.y) {
+    const FROM* image = moved(operands.from, operands.offset) + n * copy.from.n + copy.from.of(start);
+    Vector<FROM, PIXELS> read[ELEMENTS] = {};
+#pragma unroll
+    for (int i = 0; i < ELEMENTS; i++) {
+      int tap = first + i;
+      const int channel = copy.pitch.peel(tap);
+      Place offset = tap_place(copy.axes, tap);
+      bool exists = offset.n == 0 && channel < copy.channels;
+      offset.n = 0;
+#pragma unroll
+      for (int a = 0; a < 3; a++) exists &= is_inside(copy.axes[a], start.at[a] + (offset.at[a] *= copy.axes[a].step));
+      const FROM* from = image + copy.from.of(offset) + (group * copy.channels + channel) * copy.from.channel;
+      if (exists) read[i] = *reinterpret_cast<const Vector<FROM, PIXELS>*>(from);
+    }
+    auto* to = reinterpret_cast<Vector<TO, ELEMENTS>*>(operands.to) + (i64(n) * copy.runs.value * PIXELS + pixel) * across;
+#pragma unroll
+    for (int p = 0; p < PIXELS; p++) {
+      Vector<TO, ELEMENTS> written;
+#pragma unroll
+      for (int i = 0; i < ELEMENTS; i++) written.at[i] = convert<TO>(read[i].at[p]);
+      to[p * across + vector] = written;
+    }
+  }
+}

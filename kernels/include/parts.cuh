@@ -1,0 +1,62 @@
+// wgrad's result, [group, filter, column], in parts. `Parts` in convprof/kernel/gemm/passes.py explains the terms.
+#pragma once
+#include "epilogue.cuh"
+#include "filters.cuh"
+
+struct Parts {
+  Filters filters;
+  Divisor tile_rows, tile_columns, tiles_down, tiles_across, chunk, inner_taps, chunks;
+  Divisor steps, blocks, tiles, lines_down, lines_across;
+  int most;
+
+  INLINE i64 total_steps() const { return i64(tiles.value) * steps.value; }
+  INLINE i64 first_step(int block) const { return block * total_steps() / blocks.value; }
+  INLINE int block_of(i64 step) const { return ((step + 1) * blocks.value - 1) / total_steps(); }
+  INLINE Range blocks_of(int tile) const {
+    const int each = tiles.divide(blocks.value);
+    if (each * tiles.value == blocks.value) return {tile * each, each};
+    const int first = block_of(i64(tile) * steps.value);
+    return {first, block_of(i64(tile + 1) * steps.value - 1) + 1 - first};
+  }
+  // In the workspace, a line of 128 bytes holds 4 filters × 8 columns, which suits both its writers and its readers.
+  INLINE int sums() const { return filters.groups * lines_down.value * lines_across.value * 32; }
+
+  // Stores finished sums of neighbouring columns of one chunk.
+  template <int COUNT> INLINE void finish(Out* dw, int group, int filter, int column, const Sum* values) const {
+    const int within = chunk.peel(column), inner = inner_taps.peel(column);
+    const int element = chunks.peel(column) * chunk.value + within, tap = column * inner_taps.value + inner;
+    Vector<Out, COUNT> results;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) results.at[i] = narrow<Out>(values[i]);
+    if (filters.strides.channel == 1 && filters.channels % COUNT == 0 && COUNT * sizeof(Out) <= 16) {
+      const i64 offset = filters.offset(group, 0, filter, tap, element);
+      if (offset >= 0) *reinterpret_cast<Vector<Out, COUNT>*>(dw + offset) = results;
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) {
+      const i64 offset = filters.offset(group, 0, filter, tap, element + i);
+      if (offset >= 0) dw[offset] = results.at[i];
+    }
+  }
+
+  // A warp's 16 rows of sums, as tensor cores hold them.
+  template <int COLUMNS>
+  INLINE void store(Sum* workspace, Out* dw, int part, int group, int first_filter, int first_column, const Sum* values) const {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      const int filter = first_filter + half * 8 + lane / 4;
+      if (filter >= filters.columns.value) continue;
+      const int line = (group * lines_down.value + filter / 4) * lines_across.value + first_column / 8;
+      Sum* first = workspace + i64(part) * sums() + line * 32 + filter % 4 * 8 + lane % 4 * 2;
+#pragma unroll
+      for (int i = 0; i < COLUMNS / 8; i++) {
+        const Sum* two = values + i * 4 + half * 2;
+        if (first_column / 8 + i >= lines_across.value) continue;
+        if (COMPILED_SHAPES && most == 1) finish<2>(dw, group, filter, first_column + i * 8 + lane % 4 * 2, two);
+        else *reinterpret_cast<Pair<Sum>*>(first + i * 32) = {two[0], two[1]};
+      }
+    }
+  }
+};

@@ -1,0 +1,101 @@
+// The shape of a convolution as a matrix product. convprof/kernel/gemm/product.py fills it in, and explains the terms.
+// With COMPILED_SHAPES it is a constant, and whatever depends only on it is folded away.
+#pragma once
+#include "elements.cuh"
+
+#define INLINE __device__ __forceinline__
+#ifndef COMPILED_SHAPES
+#define COMPILED_SHAPES 0
+#endif
+
+struct Divisor {
+  int value;
+  u32 factor;
+  int shift;
+
+  INLINE int divide(int x) const { return COMPILED_SHAPES ? u32(x) / value : (__umulhi(x, factor) + x) >> shift; }
+  // Takes the last digit off a number, and returns it.
+  INLINE int peel(int& x) const {
+    const int whole = x;
+    x = divide(x);
+    return whole - x * value;
+  }
+};
+
+struct Range { int first, count; };
+
+struct Axis {
+  int size;
+  Divisor rows;
+  int out_size, stride, origin;
+  Divisor taps;
+  int step;
+  Divisor phases;
+  int lead, slope, dilation, span;
+
+  __device__ constexpr Range taps_of(int phase) const {
+    if (slope > 0 || phases.value == 1) return {0, taps.value};
+    const int top = phase + lead, first = top < span ? 0 : (top - span - slope) / -slope;
+    const int end = top < 0 ? 0 : top / -slope < taps.value ? top / -slope + 1 : taps.value;
+    return {first, end > first ? end - first : 0};
+  }
+};
+
+// A pixel: its image, and its coordinates, outermost first.
+struct Place { int n, at[3]; };
+
+struct Strides {
+  i64 n, channel, axis[3];
+
+  INLINE i64 of(const Place& place) const {
+    return place.n * n + place.at[0] * axis[0] + place.at[1] * axis[1] + place.at[2] * axis[2];
+  }
+};
+
+// The digits of `index` by one of the extents of the axes. What is left over becomes `n`.
+#define DIGITS(name, extent)                                                \
+  INLINE Place name(const Axis (&axes)[3], int index) {                     \
+    const int w = axes[2].extent.peel(index), h = axes[1].extent.peel(index); \
+    const int d = axes[0].extent.peel(index);                               \
+    return {index, {d, h, w}};                                              \
+  }
+DIGITS(row_place, rows)
+DIGITS(tap_place, taps)
+DIGITS(phase_place, phases)
+#undef DIGITS
+
+// Where a row's first tap reads the source.
+INLINE Place corner(const Axis (&axes)[3], Place row) {
+#pragma unroll
+  for (int a = 0; a < 3; a++) row.at[a] = row.at[a] * axes[a].stride + axes[a].origin;
+  return row;
+}
+
+// With compiled shapes, an axis that no tap can leave costs no test.
+INLINE bool is_inside(const Axis& axis, int at) {
+  const int last = (axis.rows.value - 1) * axis.stride + axis.origin + (axis.taps.value - 1) * axis.step;
+  return (COMPILED_SHAPES && axis.origin >= 0 && last < axis.size) || u32(at) < axis.size;
+}
+
+// The taps that one phase uses.
+struct Window {
+  Range axes[3];
+
+  __device__ constexpr int taps() const { return axes[0].count * axes[1].count * axes[2].count; }
+};
+
+struct Product {
+  Strides source, out, residual;
+  Axis axes[3];
+  int n, groups, width, rows;
+  Divisor columns;
+  int taps, phases, channels_last, run;
+
+  INLINE Window window(int phase) const {
+    const Place p = phase_place(axes, phase);
+    return {{axes[0].taps_of(p.at[0]), axes[1].taps_of(p.at[1]), axes[2].taps_of(p.at[2])}};
+  }
+  INLINE int tap_index(int d, int h, int w) const { return (d * axes[1].taps.value + h) * axes[2].taps.value + w; }
+};
+
+template <class T, int COUNT> struct alignas(COUNT * sizeof(T)) Vector { T at[COUNT]; };

@@ -1,0 +1,38 @@
+// Ampere's PTX instructions, each wrapped once. Shared memory goes by 32-bit addresses.
+#pragma once
+#include "elements.cuh"
+
+#define PTX(text, ...) asm volatile(text ::__VA_ARGS__ : "memory")
+
+__device__ inline u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Copies BYTES (4, 8 or 16), or writes zeros and reads nothing.
+template <int BYTES = 16> __device__ inline void copy_async(u32 to, const void* from, bool exists) {
+  if constexpr (BYTES == 16) PTX("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;", "r"(to), "l"(from), "r"(exists ? 16 : 0));
+  else PTX("cp.async.ca.shared.global [%0], [%1], %3, %2;", "r"(to), "l"(from), "r"(exists ? BYTES : 0), "n"(BYTES));
+}
+__device__ inline void commit_copies() { PTX("cp.async.commit_group;"); }
+template <int PENDING> __device__ inline void wait_for_copies() { PTX("cp.async.wait_group %0;", "n"(PENDING)); }
+
+// Four matrices of 8 rows of 16 bytes; each lane gives the address of one row.
+template <bool TRANSPOSED = false> __device__ inline void load_matrices(u32 (&to)[4], u32 row) {
+#define LOAD(how) \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(row) : "memory")
+  if constexpr (TRANSPOSED) LOAD(".trans");
+  else LOAD("");
+#undef LOAD
+}
+
+// Adds [16 rows × 32 bytes] times [32 bytes × 8 columns] to four sums. tf32 drops the last 13 bits of its inputs.
+template <class T, class S> __device__ inline void mma(S* sums, const u32 (&a)[4], u32 b0, u32 b1) {
+#define MMA(types, kind) \
+  asm("mma.sync.aligned." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (is_same<T, fp16>) MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  else if constexpr (is_same<T, bf16>) MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  else if constexpr (is_same<T, tf32>) MMA("m16n8k8.row.col.f32.tf32.tf32.f32", "+f");
+  else MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+#undef MMA
+}

@@ -1,0 +1,116 @@
+// fprop and dgrad as an implicit GEMM on mma.sync. ../include/product.cuh describes the product.
+// A block computes one tile. A step is STEP_BYTES of the sum, and may span several taps when channels are few.
+#include "pipeline.cuh"
+#include "../include/destination.cuh"
+
+constexpr int VECTORS = STEP_BYTES / 16, ROWS_AT_ONCE = THREADS / VECTORS;
+constexpr int A_COPIES = TILE_M / ROWS_AT_ONCE, B_COPIES = ceil_div(TILE_N, ROWS_AT_ONCE);
+
+struct Shape {
+  Product product;
+  Divisor tiles_across, groups, phases;
+};
+
+struct Operands {
+  const Fed *source, *filters;
+  const i64* source_offset;
+  Outputs outputs;
+};
+
+// Swizzled, so that 8 rows of one vector cover all banks.
+INLINE int place_of(int row, int vector) { return row * STEP_BYTES + (vector ^ row * VECTORS / 8 % VECTORS) * 16; }
+
+struct Feeder {
+  const Product& p;
+  Window window;
+  const Fed *corners[A_COPIES], *filter;
+  int starts[A_COPIES][3];
+  int columns_left, channel;
+  Place tap;
+
+  INLINE Feeder(const Product& p, const Operands& operands, int row, int group, int phase, int column)
+      : p(p), window(p.window(phase)), channel(threadIdx.x % VECTORS * ELEMENTS) {
+    const Fed* source = moved(operands.source, operands.source_offset) + group * p.width;
+#pragma unroll
+    for (int i = 0; i < A_COPIES; i++) {  // rows past the last repeat it, and are never stored
+      const Place start = corner(p.axes, row_place(p.axes, min(row + my_row(i), p.rows - 1)));
+      corners[i] = source + p.source.of(start);
+#pragma unroll
+      for (int a = 0; a < 3; a++) starts[i][a] = start.at[a];
+    }
+    columns_left = p.columns.value - column - my_row(0);
+    filter = operands.filters + i64((group * p.phases + phase) * p.columns.value + column + my_row(0)) * p.taps * p.width;
+    tap = {0, {window.axes[0].first, window.axes[1].first, window.axes[2].first}};
+    carry();
+  }
+
+  INLINE static int my_row(int copy) { return threadIdx.x / VECTORS + copy * ROWS_AT_ONCE; }
+  INLINE static u32 my_place(char* rows, int copy) {
+    return shared_address(rows) + place_of(my_row(0), threadIdx.x % VECTORS) + copy * ROWS_AT_ONCE * STEP_BYTES;
+  }
+  INLINE int steps() const { return ceil_div(window.taps() * p.width, VECTORS * ELEMENTS); }
+  INLINE bool is_over(int a) const { return tap.at[a] >= window.axes[a].first + window.axes[a].count; }
+
+  INLINE void next_tap() {
+    channel -= p.width, tap.at[2]++;
+    if (is_over(2)) tap.at[2] = window.axes[2].first, tap.at[1]++;
+    if (is_over(1)) tap.at[1] = window.axes[1].first, tap.at[0]++;
+  }
+  INLINE void carry() {
+    if (COMPILED_SHAPES && p.width >= VECTORS * ELEMENTS) {
+      if (channel >= p.width) next_tap();
+    } else {
+      while (channel >= p.width) next_tap();
+    }
+  }
+  INLINE void advance() { channel += VECTORS * ELEMENTS, carry(); }
+
+  INLINE void fetch_a(char* stage) const {
+    const Place reach{0, {tap.at[0] * p.axes[0].step, tap.at[1] * p.axes[1].step, tap.at[2] * p.axes[2].step}};
+    const i64 offset = p.source.of(reach) + channel;
+#pragma unroll
+    for (int i = 0; i < A_COPIES; i++) {
+      bool exists = !is_over(0);
+#pragma unroll
+      for (int a = 0; a < 3; a++) exists &= is_inside(p.axes[a], starts[i][a] + reach.at[a]);
+      copy_async(my_place(stage, i), corners[i] + offset, exists);
+    }
+  }
+
+  INLINE void fetch_b(char* stage) const {
+    const Fed* first = filter + p.tap_index(tap.at[0], tap.at[1], tap.at[2]) * p.width + channel;
+#pragma unroll
+    for (int i = 0; i < B_COPIES; i++)
+      if (TILE_N % ROWS_AT_ONCE == 0 || my_row(i) < TILE_N)
+        copy_async(my_place(stage + TILE_M * STEP_BYTES, i), first + i * ROWS_AT_ONCE * p.taps * p.width,
+                   !is_over(0) && i * ROWS_AT_ONCE < columns_left);
+  }
+
+  INLINE void read(Fragments& to, char* stage, int slice) const {
+    const int lane = threadIdx.x % 32;
+    const u32 a = shared_address(stage) + place_of(first_row() + lane % 16, 2 * slice + lane / 16);
+    const u32 b = shared_address(stage) + place_of(TILE_M + first_column() + lane % 8 + lane / 16 * 8, 2 * slice + lane / 8 % 2);
+#pragma unroll
+    for (int i = 0; i < BANDS; i++) load_matrices(to.a[i], a + i * 16 * STEP_BYTES);
+#pragma unroll
+    for (int i = 0; i < WARP_N / 16; i++) load_matrices(to.b[i], b + i * 16 * STEP_BYTES);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+mma_gather(const __grid_constant__ Shape given, const __grid_constant__ Operands operands) {
+  extern __shared__ __align__(128) char memory[];
+  const Shape& shape = SHAPE;
+  const Product& p = shape.product;
+  int rest = blockIdx.x;
+  const int column = shape.tiles_across.peel(rest) * TILE_N, group = shape.groups.peel(rest), phase = shape.phases.peel(rest);
+  const int row = rest * TILE_M;
+
+  Feeder feeder(p, operands, row, group, phase, column);
+  Sums sums = {};
+  multiply(feeder, memory, feeder.steps(), sums);
+
+  const Destination<WARP_N> to(p, operands.outputs, operands.outputs.offset, {row}, group, phase, column + first_column());
+  __syncthreads();
+  to.store_through<BANDS>(memory + threadIdx.x / 32 * SLOT_COLUMNS * COLUMN_PITCH<WARP_M>, first_row(), sums);
+}

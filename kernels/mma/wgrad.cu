@@ -1,0 +1,126 @@
+// wgrad on mma.sync: [k] × [pixels] times [pixels] × [taps × c]. ../include/parts.cuh says where a block's sums go.
+// A stage holds DEPTH pixels of dy and of x as they lie, channels last, so fragments are transposed as they are read.
+#include "pipeline.cuh"
+#include "../include/parts.cuh"
+
+constexpr int DEPTH = STEP_BYTES / sizeof(Fed);
+
+struct Shape {
+  i64 dy_pixel_stride;
+  Product product;
+  Parts parts;
+  Divisor split;
+  int dy_width;
+};
+
+struct Operands {
+  const Fed *x, *dy;
+  const i64 *x_offset, *dy_offset;
+  Sum* workspace;
+  Out* dw;
+};
+
+// DEPTH pixels of WIDTH channels in shared memory.
+template <int WIDTH> struct Slab {
+  static constexpr int PITCH = WIDTH * sizeof(Fed) + PADDING_BYTES, BYTES = DEPTH * PITCH;
+  static constexpr int VECTORS = WIDTH / ELEMENTS, PIXELS_AT_ONCE = THREADS / VECTORS, COPIES = DEPTH / PIXELS_AT_ONCE;
+  static_assert(COPIES > 0);
+
+  INLINE static int my_channel() { return threadIdx.x % VECTORS * ELEMENTS; }
+  INLINE static int my_pixel(int copy) { return threadIdx.x / VECTORS + copy * PIXELS_AT_ONCE; }
+  INLINE static u32 my_place(char* slab, int copy) { return shared_address(slab) + my_pixel(copy) * PITCH + my_channel() * sizeof(Fed); }
+
+  // 16 channels × one slice, as four blocks of 8 channels × half a slice. The channels change first if ACROSS.
+  template <bool ACROSS> INLINE static void read(u32 (&to)[4], char* slab, int channel, int slice) {
+    constexpr int PER_WORD = 4 / sizeof(Fed);
+    const int lane = threadIdx.x % 32;
+    const auto block = [&](int i) {
+      return slab + (2 * slice + (ACROSS ? i / 2 : i % 2)) * 4 * PER_WORD * PITCH + (channel + (ACROSS ? i % 2 : i / 2) * 8) * sizeof(Fed);
+    };
+    if constexpr (sizeof(Fed) == 2) {
+      load_matrices<true>(to, shared_address(block(lane / 8)) + lane % 8 * PITCH);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        Vector<Fed, PER_WORD> word;
+#pragma unroll
+        for (int e = 0; e < PER_WORD; e++) word.at[e] = reinterpret_cast<Fed*>(block(i) + (lane % 4 * PER_WORD + e) * PITCH)[lane / 4];
+        to[i] = reinterpret_cast<u32&>(word);
+      }
+    }
+  }
+};
+using Dy = Slab<TILE_M>;
+using X = Slab<TILE_N>;
+
+struct Feeder {
+  const Shape& shape;
+  const Fed *dy, *x;
+  Place reach;
+  bool has_filter, has_column;
+  int pixel, end;
+
+  INLINE Feeder(const Shape& shape, const Operands& operands, int group, int filter, int column, int pixel, int end)
+      : shape(shape), pixel(pixel), end(end) {
+    const Product& p = shape.product;
+    filter += Dy::my_channel(), column += X::my_channel();
+    const int channel = shape.parts.chunk.peel(column);
+    reach = tap_place(p.axes, column);
+    has_filter = filter < shape.dy_width, has_column = reach.n == 0;
+#pragma unroll
+    for (int a = 0; a < 3; a++) reach.at[a] *= p.axes[a].step;
+    dy = moved(operands.dy, operands.dy_offset) + group * shape.dy_width + filter;
+    x = moved(operands.x, operands.x_offset) + group * p.width + channel + p.source.of(reach);
+  }
+
+  INLINE void advance() { pixel += DEPTH; }
+
+  INLINE void fetch_a(char* stage) const {
+#pragma unroll
+    for (int i = 0; i < Dy::COPIES; i++) {
+      const int row = pixel + Dy::my_pixel(i);
+      copy_async(Dy::my_place(stage, i), dy + row * shape.dy_pixel_stride, has_filter && row < end);
+    }
+  }
+
+  INLINE void fetch_b(char* stage) const {
+    const Product& p = shape.product;
+#pragma unroll
+    for (int i = 0; i < X::COPIES; i++) {
+      const int row = pixel + X::my_pixel(i);
+      const Place start = corner(p.axes, row_place(p.axes, row));
+      bool exists = has_column && row < end;
+#pragma unroll
+      for (int a = 0; a < 3; a++) exists &= is_inside(p.axes[a], start.at[a] + reach.at[a]);
+      copy_async(X::my_place(stage + Dy::BYTES, i), x + p.source.of(start), exists);
+    }
+  }
+
+  INLINE void read(Fragments& to, char* stage, int slice) const {
+#pragma unroll
+    for (int i = 0; i < BANDS; i++) Dy::read<true>(to.a[i], stage, first_row() + 16 * i, slice);
+#pragma unroll
+    for (int i = 0; i < WARP_N / 16; i++) X::read<false>(to.b[i], stage + Dy::BYTES, first_column() + 16 * i, slice);
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
+mma_wgrad(const __grid_constant__ Shape given, const __grid_constant__ Operands operands) {
+  extern __shared__ __align__(128) char memory[];
+  const Shape& shape = SHAPE;
+  const Parts& parts = shape.parts;
+  // Tiles change fastest, so that blocks running together find their pixels in L2.
+  int part = blockIdx.x, group = parts.tiles.peel(part);
+  const int column = parts.tiles_across.peel(group) * TILE_N, filter = parts.tiles_down.peel(group) * TILE_M;
+  const int each = shape.split.divide(parts.steps.value + shape.split.value - 1), first = part * each;
+  const int steps = min(each, parts.steps.value - first);
+
+  Feeder feeder(shape, operands, group, filter, column, first * DEPTH, min((first + steps) * DEPTH, shape.product.rows));
+  Sums sums = {};
+  multiply(feeder, memory, steps, sums);
+  let_next_kernel_start();
+#pragma unroll
+  for (int band = 0; band < BANDS; band++)
+    parts.store<WARP_N>(operands.workspace, operands.dw, part, group, filter + first_row() + 16 * band,
+                        column + first_column(), sums[band]);
+}

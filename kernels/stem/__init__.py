@@ -1,0 +1,82 @@
+"""fprop with few input channels, read in place in either layout, on mma.sync."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from math import ceil, prod
+from pathlib import Path
+
+from convprof.kernel import (
+    Bound,
+    Built,
+    Config,
+    Launch,
+    Operands,
+    Problem,
+    Target,
+    bind_scaled,
+    compile_cuda,
+    launcher,
+    types_header,
+)
+from convprof.kernel.gemm import OPTIONS, round_up, unmet_tensor_core_need
+
+from .plan import Plan, Tiling
+
+DEVICE = "cuda"
+FEATURES = ("epilogue", "view", "filter_scale")
+DETERMINISTIC = True
+QUICK_CONFIGS = 4
+ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
+
+_SOURCE = Path(__file__).with_name("stem.cu")
+_MOST_CHANNELS = 8
+_TEAMS = [(4, 4, 64), (8, 2, 64), (4, 2, 64), (4, 2, 128), (4, 1, 64)]  # warps, bands, and the most filters at a time
+_MOST_CONFIGS = 12
+
+
+def configs(problem: Problem, target: Target) -> Sequence[Config] | str:
+    if problem.op != "fprop" or problem.groups > 1 or problem.c > _MOST_CHANNELS:
+        return f"takes only dense fprop with up to {_MOST_CHANNELS} input channels"
+    if need := unmet_tensor_core_need(problem, target):
+        return f"needs {need}; direct takes this problem"
+    plans = (Plan(problem, tiling, target) for tiling in dict.fromkeys(_tilings(problem.k)))
+    fitting = [plan for plan in plans if plan.shared_bytes <= target.shared_bytes and not plan.product.unmet_limit()]
+    offered = [asdict(plan.tiling) for plan in sorted(fitting, key=_estimate_clocks)[:_MOST_CONFIGS]]
+    return offered or "needs its filters and a patch to fit in shared memory; mma takes this problem"
+
+
+def _tilings(k: int) -> list[Tiling]:
+    return [
+        Tiling(tile_w, round_up(ceil(k / ceil(k / most)), 16), warps, bands)
+        for warps, bands, most in _TEAMS
+        for tile_w in (8, 16, 32, 64, 128, 256)
+        if tile_w <= warps * bands * 16
+    ]
+
+
+def _estimate_clocks(plan: Plan) -> float:
+    tiling, problem = plan.tiling, plan.problem
+    multiply = max(1.5 * tiling.bands * tiling.tile_n / 8, 4 * tiling.bands + tiling.tile_n / 4 + 2) * plan.slices
+    short_runs = 1 if problem.channels_last else max(1, 64 / tiling.tile_w)
+    store = tiling.bands * max(tiling.tile_n, 64) / 2 * short_runs
+    tile = tiling.warps * plan.tiles_n * (multiply + store) + prod(plan.patch) * problem.c / 8
+    return ceil(plan.tiles / plan.target.sm_count) * (tile + 2500 / plan.blocks_per_sm)
+
+
+def build(problem: Problem, config: Config, target: Target) -> Built:
+    plan = Plan(problem, Tiling(**config), target)
+    headers = {"constants.cuh": plan.header(), **types_header(problem)}
+    return plan.passes.built(plan, compile_cuda(_SOURCE, target, headers=headers, options=OPTIONS), plan.shared_bytes)
+
+
+@bind_scaled
+def bind(built: Built, operands: Operands) -> Bound:
+    plan: Plan = built.state
+
+    def multiply(operands: Operands) -> Launch:
+        pointers = operands.pointers("a", "b", "a_offset", "out", "bias", "residual", "out_offset")
+        return launcher(
+            built.binaries[0], "stem_fprop", plan.grid, 32 * plan.tiling.warps, [pointers], plan.shared_bytes
+        )
+
+    return plan.passes.bound(built, operands, multiply)

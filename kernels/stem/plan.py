@@ -1,0 +1,108 @@
+"""What a config means for a problem: the tiles, the patch and the layout of shared memory."""
+
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from itertools import accumulate
+from math import ceil, prod
+
+from convprof.kernel import ELEMENTS, Problem, Target
+from convprof.kernel.gemm import Passes, Product, fed_type, initializer, round_up, stride_fields
+
+_REGISTERS_PER_SM = 65_536
+_REGISTERS_BESIDE_SUMS = 40
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    """A config. A warp computes `bands` × 16 pixels for `tile_n` filters at a time."""
+
+    tile_w: int
+    tile_n: int
+    warps: int
+    bands: int
+
+    @property
+    def tile_h(self) -> int:
+        return self.warps * self.bands * 16 // self.tile_w
+
+
+@dataclass(frozen=True)
+class Plan:
+    problem: Problem
+    tiling: Tiling
+    target: Target
+
+    @cached_property
+    def product(self) -> Product:
+        problem, dtype = self.problem, fed_type(self.problem.dtype)
+        row_length, per_word = round_up(problem.out_size[-1], self.tiling.tile_w), 4 // ELEMENTS[dtype].bytes
+        return Product(problem, dtype, problem.rank, per_word, width_bytes=32, row_length=row_length)
+
+    @property
+    def passes(self) -> Passes:
+        return Passes(self.product, self.target, makes_copies=False)
+
+    @property
+    def slices(self) -> int:
+        return self.product.source.width * ELEMENTS[self.product.dtype].bytes // 32
+
+    @property
+    def patch(self) -> tuple[int, int, int]:
+        d, h, w = self.product.window
+        return (
+            d.taps,
+            (self.tiling.tile_h - 1) * h.stride + h.reach + 1,
+            (self.tiling.tile_w - 1) * w.stride + w.reach + 1,
+        )
+
+    @property
+    def _tiles_by_axis(self) -> dict[str, int]:
+        _, h, w = self.product.window
+        return {"tiles_h": ceil(h.rows / self.tiling.tile_h), "tiles_w": ceil(w.rows / self.tiling.tile_w)}
+
+    @property
+    def tiles(self) -> int:
+        return self.problem.n * self.product.window[0].rows * prod(self._tiles_by_axis.values())
+
+    @property
+    def tiles_n(self) -> int:
+        return ceil(self.problem.k / self.tiling.tile_n)
+
+    @cached_property
+    def _layout(self) -> dict[str, int]:
+        """Where each part of shared memory starts, after the filters."""
+        tiling, slot_columns = self.tiling, 128 // ELEMENTS[self.problem.out_dtype].bytes
+        sizes = (
+            self.tiles_n * tiling.tile_n * (self.slices * 32 + 16),
+            self.slices * 32,
+            prod(self.patch) * self.product.source.pitch * ELEMENTS[self.product.dtype].bytes,
+            tiling.warps * (128 * 16 * tiling.bands + 16 * slot_columns),
+        )
+        starts = accumulate(round_up(size, 128) for size in sizes)
+        return dict(zip(("reaches_at", "patch_at", "staging_at", "end"), starts, strict=True))
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._layout["end"]
+
+    @property
+    def blocks_per_sm(self) -> int:
+        tiling = self.tiling
+        registers = max(
+            96, tiling.bands * tiling.tile_n // 2 + _REGISTERS_BESIDE_SUMS * (1 + self.problem.uses("residual"))
+        )
+        by_memory = (self.target.shared_bytes + 1024) // (self.shared_bytes + 1024)
+        return max(1, min(by_memory, _REGISTERS_PER_SM // (registers * 32 * tiling.warps)))
+
+    @property
+    def grid(self) -> int:
+        return min(self.tiles, self.target.sm_count * self.blocks_per_sm)
+
+    def header(self) -> str:
+        product = self.product
+        values = asdict(self.tiling) | self._tiles_by_axis | self._layout | {"channels": self.problem.c}
+        values |= {name: getattr(self, name) for name in ("slices", "tiles", "tiles_n", "blocks_per_sm")}
+        values |= dict(zip(("patch_d", "patch_h", "patch_w"), self.patch, strict=True))
+        shape = [stride_fields(self.problem.strides("x")), product.fields(), [axis.fields() for axis in product.window]]
+        lines = [f"constexpr int {name.upper()} = {value};" for name, value in values.items()]
+        return "\n".join([*lines, f"#define Fed {product.dtype}", f"#define SHAPE {initializer(shape)}", ""])
