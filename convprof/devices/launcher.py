@@ -23,7 +23,7 @@ def launcher(
     """A `launch(stream)` for an `extern "C" __global__` function.
 
     Each argument is a ctypes value or structure, a NumPy scalar, or `bytes`, and is passed by value. From sm_90, an
-    `early` kernel may start while the one before it runs, and must call `wait_for_last_kernel` before it touches memory.
+    `early` kernel may start before the last one's writes can be seen, and must first call `wait_for_last_kernel`.
     """
     from cuda.bindings import driver as cu
 

@@ -7,15 +7,15 @@ from .ring import Ring
 # Bytes a clock.
 SM_FETCH_RATE = 92
 GPU_FETCH_RATE = 11_200
-MEMORY_RATE = 1630
-COPY_RATE = 1500
+MEMORY_RATE = 1550
+COPY_RATE = 700
 
-ROW_CLOCKS = 1.2  # the copy engine's least for a row, however short
+ROW_CLOCKS = 1.7  # the copy engine's least for a row, however short
 WGMMA_SLOWDOWN = 1.18
-SHARED_READ_SLOWDOWN = 1.35
+SHARED_READ_SLOWDOWN = 1.3
 STEP_CLOCKS = 210
 FETCH_LATENCY_CLOCKS = 1330
-LAUNCH_CLOCKS = 2500
+LAUNCH_CLOCKS = 4000
 
 
 def wgmma_clocks(columns: int) -> float:

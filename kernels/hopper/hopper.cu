@@ -1,6 +1,6 @@
 // fprop and dgrad as an implicit GEMM on sm_90a. ../include/product.cuh describes the product.
 //
-// A persistent block takes one TILE_M × TILE_N tile after another. One producer thread feeds a ring of stages
+// A persistent block takes one TILE_M × TILE_N tile after another. The producer feeds a ring of stages
 // through the copy engine, a tap and ROW_BYTES of channels at a step; the engine's zero fill covers padding and
 // every tail. Consumer warpgroups run wgmma. They either split each tile's rows or, with PINGPONG, take whole tiles
 // in turn, so that one stores while the other multiplies.
@@ -17,7 +17,26 @@ struct Operands {
   const i64* x_offset;
 };
 
-INLINE void produce(const Product& p, Shared shared, const TensorMap* x, const TensorMap* w, const Operands& operands) {
+INLINE void fill(const Product& p, Shared shared, const TensorMap* x, const TensorMap* w, Cursor cursor, const Tile& tile,
+                 const Place& start, const Place& tap, int chunk, int passed, bool needs_filters, i64 moved) {
+  const u32 full = shared.full(cursor.stage), rows = shared.stage(cursor.stage);
+  const int filter = (tile.group * p.phases + tile.phase) * p.columns.value + tile.column;
+  mbarrier_wait(shared.empty(cursor.stage), cursor.phase);
+  mbarrier_expect(full, BOX_ROWS * ROW_BYTES + needs_filters * INNER_TAPS * W_BYTES);
+  if constexpr (PLANAR) {
+#pragma unroll
+    for (int band = 0; band < TILE_M / 64; band++) {
+      const Place place = row_place(p.axes, tile.row + 64 * band);
+      load_tile(rows + band * 64 * ROW_BYTES, x, full, place.at[2], chunk * CHUNK, place.n);
+    }
+  } else {
+    load_source(p, rows, x, full, tile.group * p.width + chunk * CHUNK, tile.row, start, tap, moved);
+  }
+  if (needs_filters)
+    load_tile(filters_at(shared, cursor.stage, passed), w, full, chunk * CHUNK, filter, p.tap_index(tap.at[0], tap.at[1], tap.at[2]));
+}
+
+INLINE void produce(const Product& p, Shared shared, const TensorMap* x, const TensorMap* w, const Operands& operands, Role me) {
   const i64 moved = X_MOVES ? *operands.x_offset : 0;
   Cursor cursor{0, 1};
   int passed = 0;
@@ -27,26 +46,12 @@ INLINE void produce(const Product& p, Shared shared, const TensorMap* x, const T
     const Window window = PHASES > 1 ? p.window(tile.phase) : p.window(0);
     const Range steps = steps_of(window), (&taps)[3] = window.axes;
     const bool needs_filters = !RESIDENT || turn < PHASES;
-    const int filter = (tile.group * p.phases + tile.phase) * p.columns.value + tile.column;
     int chunk = steps.first % CHUNKS;
     Place tap = PHASES > 1 ? Place{0, {taps[0].first, taps[1].first, taps[2].first}}
                            : tap_place(p.axes, steps.first / CHUNKS * INNER_TAPS);
 #pragma unroll 1
     for (int step = 0; step < steps.count; step++, passed++, cursor.advance()) {
-      const u32 full = shared.full(cursor.stage), rows = shared.stage(cursor.stage);
-      mbarrier_wait(shared.empty(cursor.stage), cursor.phase);
-      mbarrier_expect(full, BOX_ROWS * ROW_BYTES + needs_filters * INNER_TAPS * W_BYTES);
-      if constexpr (PLANAR) {
-#pragma unroll
-        for (int band = 0; band < TILE_M / 64; band++) {
-          const Place place = row_place(p.axes, tile.row + 64 * band);
-          load_tile(rows + band * 64 * ROW_BYTES, x, full, place.at[2], chunk * CHUNK, place.n);
-        }
-      } else {
-        load_source(p, rows, x, full, tile.group * p.width + chunk * CHUNK, tile.row, start, tap, moved);
-      }
-      if (needs_filters)
-        load_tile(filters_at(shared, cursor.stage, passed), w, full, chunk * CHUNK, filter, p.tap_index(tap.at[0], tap.at[1], tap.at[2]));
+      if (me.fills(cursor)) fill(p, shared, x, w, cursor, tile, start, tap, chunk, passed, needs_filters, moved);
       if (++chunk < CHUNKS) continue;
       chunk = 0;
       if ((tap.at[2] += INNER_TAPS) < taps[2].first + taps[2].count) continue;
@@ -142,7 +147,7 @@ KERNEL(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
 
   if (me.index < 0) {
     if constexpr (CONSUMER_REGISTERS > 0) release_registers<PRODUCER_REGISTERS>();
-    if (threadIdx.x == 0) produce(p, shared, &x, &w, operands);
+    if (is_elected()) produce(p, shared, &x, &w, operands, me);
     // The cluster's barrier counts every thread.
     if constexpr (SPLIT > 1) __syncwarp(), cluster_wait(), cluster_arrive_relaxed(), cluster_wait();
   } else {

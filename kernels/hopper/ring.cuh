@@ -1,4 +1,4 @@
-// What both of hopper's kernels share: a ring of stages that one producer thread fills and consumer warpgroups drain.
+// What both of hopper's kernels share: a ring of stages that a producer warpgroup fills and consumer warpgroups drain.
 // constants.cuh and wgmma.cuh are generated from the problem and the config.
 #pragma once
 #define COMPILED_SHAPES 1
@@ -34,7 +34,12 @@ struct Cursor {
 };
 
 // The producer's warpgroup has the index -1.
-struct Role { int index, warp, lane; };
+struct Role {
+  int index, warp, lane;
+
+  // One thread takes over 100 ns to describe a copy, so each producer warp has stages of its own.
+  INLINE bool fills(Cursor cursor) const { return cursor.stage % 4 == warp; }
+};
 
 INLINE Role my_role() {
   // Through a shuffle, so that the compiler knows it to be the same across the warp.
@@ -53,7 +58,7 @@ INLINE Shared start_ring(int readers, const TensorMap* first, const TensorMap* s
     fence_async_proxy();
   }
   __syncthreads();
-  if (FOLLOWS_A_COPY) wait_for_last_kernel();
+  wait_for_last_kernel();
   return shared;
 }
 

@@ -67,7 +67,7 @@ class Ring(ABC):
         registers = _REGISTERS[consumers] if sums > _MOST_SUMS_WITHOUT_MORE_REGISTERS else (0, 0)
         values = values | dict(zip(("PRODUCER_REGISTERS", "CONSUMER_REGISTERS"), registers, strict=True))
         values |= {"CONSUMERS": consumers, "ROW_BYTES": self.feed.row_bytes, "RANK": self.problem.rank}
-        values |= {"POINTWISE": product.is_pointwise, "FOLLOWS_A_COPY": self.passes.follows_a_copy}
+        values |= {"POINTWISE": product.is_pointwise}
         values |= {"CHUNKS": self.chunks, "INNER_TAPS": self.inner_taps, "BARRIERS_AT": self.barriers_at}
         macros = macros | {"KERNEL": self.function, "PRODUCT": initializer(product.fields())}
         lines = [f"constexpr int {name} = {int(value)};" for name, value in values.items()]

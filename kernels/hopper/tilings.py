@@ -21,9 +21,9 @@ _FEWEST_STAGES = 3
 _MOST_SUMS = {1: 192, 2: 192, 3: 128}  # by consumers
 
 # Bytes a clock.
-_STORE_RATE = {Store.DIRECTLY: 9.2, Store.BY_ENGINE: 44, Store.BY_ROWS: 30, Store.BY_COLUMNS: 20}
-_SPLIT_CLOCKS = 730
-_PROMOTION_CLOCKS = 150
+_STORE_RATE = {Store.DIRECTLY: 10, Store.BY_ENGINE: 40, Store.BY_ROWS: 36, Store.BY_COLUMNS: 36}
+_SPLIT_CLOCKS = 900
+_DRAIN_CLOCKS = 120
 _USABLE_BY_LARGE_CLUSTERS = 0.91  # of the SMs: a cluster cannot span two GPCs, so the rest wait for a second wave
 
 
@@ -80,8 +80,8 @@ def _is_sensible(plan: Plan) -> bool:
 def estimate_clocks(plan: Plan) -> float:
     tiling, row_bytes = plan.tiling, plan.feed.row_bytes
     multiply = tiling.tile_m / 64 * plan.inner_taps * plan.slices * costs.wgmma_clocks(tiling.tile_n)
-    if plan.promotes and tiling.team == 1:
-        multiply += tiling.tile_m / 64 * _PROMOTION_CLOCKS
+    if tiling.team == 1 and (plan.promotes or tiling.tile_n < 64):  # nothing fills its waits
+        multiply += _DRAIN_CLOCKS * (tiling.tile_m / 64 if plan.promotes else 1)
     rows = plan.box_rows + plan.inner_taps * tiling.tile_n / (plan.rounds if tiling.resident else 1)
     fetch = costs.fetch_clocks(rows, row_bytes, plan.grid)
     steps = ceil(plan.steps / tiling.split)

@@ -19,25 +19,39 @@ struct Operands {
 
 struct Share { int group, filter, box, part; Range steps; };
 
+// This block's place in the order of `parts`. Blocks that read the same pixels of the larger operand are neighbours.
+INLINE int my_run(const Parts& parts) {
+  const int split = parts.blocks.value / parts.tiles.value;
+  if (split * parts.tiles.value != parts.blocks.value) return blockIdx.x;
+  int part = blockIdx.x, tile = parts.tiles.peel(part);
+  if (DOWN_FIRST) {
+    const int down = parts.tiles_down.peel(tile), across = parts.tiles_across.peel(tile);
+    tile = (tile * parts.tiles_down.value + down) * parts.tiles_across.value + across;
+  }
+  return tile * split + part;
+}
+
 // Calls `work` for this block's share of each tile that it meets.
 template <class Work> INLINE void for_each_share(const Parts& parts, Work work) {
-  const i64 end = parts.first_step(blockIdx.x + 1);
-  for (i64 at = parts.first_step(blockIdx.x); at < end;) {
+  const int run = my_run(parts);
+  const i64 end = parts.first_step(run + 1);
+  for (i64 at = parts.first_step(run); at < end;) {
     const int tile = at / parts.steps.value, first = at % parts.steps.value;
     const int count = min(end - at, i64(parts.steps.value - first));
     int group = tile;
     const int box = parts.tiles_across.peel(group) * BOXES, filter = parts.tiles_down.peel(group) * TILE_M;
-    work(Share{group, filter, box, int(blockIdx.x) - parts.blocks_of(tile).first, {first, count}});
+    work(Share{group, filter, box, run - parts.blocks_of(tile).first, {first, count}});
     at += count;
   }
 }
 
-INLINE void produce(const Product& p, const Parts& parts, Shared shared, const TensorMap* x, const TensorMap* dy) {
+INLINE void produce(const Product& p, const Parts& parts, Shared shared, const TensorMap* x, const TensorMap* dy, Role me) {
   Cursor cursor{0, 1};
   for_each_share(parts, [&](const Share& share) {
     const int boxes = min(BOXES, p.taps / INNER_TAPS * CHUNKS - share.box);
 #pragma unroll 1
     for (int step = 0; step < share.steps.count; step++, cursor.advance()) {
+      if (!me.fills(cursor)) continue;
       const int row = (share.steps.first + step) * DEPTH, filter = share.group * DY_WIDTH + share.filter;
       const Place place = row_place(p.axes, row), start = corner(p.axes, place);
       const u32 full = shared.full(cursor.stage), stage = shared.stage(cursor.stage);
@@ -103,7 +117,7 @@ KERNEL(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap dy
   if (parts.most > 1) let_next_kernel_start();
   if (me.index < 0) {
     if constexpr (CONSUMER_REGISTERS > 0) release_registers<PRODUCER_REGISTERS>();
-    if (threadIdx.x == 0) produce(p, parts, shared, &x, &dy);
+    if (is_elected()) produce(p, parts, shared, &x, &dy, me);
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) claim_registers<CONSUMER_REGISTERS>();
     consume(p, parts, shared, operands, me);

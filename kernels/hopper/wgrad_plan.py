@@ -100,7 +100,7 @@ class WgradPlan(Ring):
             "TILE_M": tiling.tile_m,
             "ACROSS": tiling.across,
         }
-        values["DY_WIDTH"] = self.product.gradient.width
+        values |= {"DY_WIDTH": self.product.gradient.width, "DOWN_FIRST": self.problem.c > self.problem.k}
         macros: dict[str, object] = {"PARTS": initializer(self.parts.fields(self.product))}
         return {
             "constants.cuh": self.header(tiling.consumers, tiling.sums_per_thread, values, macros),
@@ -121,5 +121,5 @@ class WgradPlan(Ring):
         else:
             dy = tensor_maps.pixel_rows(operands.b, False, self.depth)
         arguments = [x, dy, struct.pack("2Q", operands.workspace, operands.out.pointer)]
-        threads, early = (self.tiling.consumers + 1) * 128, self.passes.follows_a_copy
+        threads, early = (self.tiling.consumers + 1) * 128, self.passes.starts_early
         return launcher(binary, self.function, self.parts.blocks, threads, arguments, self.shared_bytes, early)

@@ -18,9 +18,13 @@ _MOST_SUMS = {1: 128, 2: 192, 3: 96}
 _FEWEST_STAGES = 3
 _FEWEST_STEPS_TO_SPLIT = 4
 
-# Bytes of sums a clock.
+# Bytes a clock.
 _SM_STORE_RATE = 32
 _PARTS_RATE = 1400
+_SHARED_RATE = 128
+
+_FETCH_SLOWDOWN = 1.2
+_MISSED_SHARE = 0.4
 _ADDING_CLOCKS = 3000
 _L2_BYTES = 24 << 20  # that hold what every SM reads
 
@@ -32,7 +36,11 @@ def ranked(problem: Problem, target: Target) -> list[WgradPlan]:
         if not feed.reuse or can_gather(probe.gradient_axes):
             tiled = (replace(probe, tiling=tiling) for tiling in dict.fromkeys(_tilings(probe)))
             plans += [each for plan in tiled if _is_sensible(plan) for each in _divided(plan)]
-    return sorted(plans, key=estimate_clocks)
+    # How consumers divide a tile matters little, so only the first way is offered.
+    distinct: dict[object, WgradPlan] = {}
+    for plan in sorted(plans, key=estimate_clocks):
+        distinct.setdefault((plan.feed, plan.tiling.tile_m, plan.tiling.tile_n, plan.tiling.split), plan)
+    return list(distinct.values())
 
 
 def _tilings(probe: WgradPlan) -> Iterator[WgradTiling]:
@@ -59,24 +67,27 @@ def _divided(plan: WgradPlan) -> Iterator[WgradPlan]:
         yield plan
 
 
-def estimate_clocks(plan: WgradPlan) -> float:
-    tiling, parts, problem = plan.tiling, plan.parts, plan.problem
-    tiles, blocks = parts.tiles(problem.groups), min(parts.blocks, plan.target.sm_count)
-    instructions = tiling.tile_m // 64 * tiling.tile_n // plan.piece_columns * plan.depth // 16
+def _step_clocks(plan: WgradPlan, blocks: int) -> float:
+    tiling, columns = plan.tiling, plan.piece_columns
+    instructions = tiling.tile_m // 64 * tiling.tile_n // columns * plan.depth // 16
+    multiply = instructions * costs.wgmma_clocks(columns)
+    shared = (instructions * (64 + columns) * 32 + plan.stage_bytes) / _SHARED_RATE
     fetch = costs.fetch_clocks(tiling.tile_m // 64 * plan.depth, 128, blocks)
     fetch += costs.fetch_clocks(plan.boxes * plan.box_rows, plan.feed.row_bytes, blocks)
     refill = costs.FETCH_LATENCY_CLOCKS / (plan.stages - 1)
-    step = costs.overlapped(instructions * costs.wgmma_clocks(plan.piece_columns), fetch, refill, costs.STEP_CLOCKS)
-    waves, tile_bytes = ceil(parts.blocks / blocks), 4 * tiling.tile_m * tiling.tile_n
-    shares = parts.blocks + (0 if tiling.split else tiles)
-    busy = waves * (
-        ceil(tiles * parts.steps / parts.blocks) * step + shares / parts.blocks * tile_bytes / _SM_STORE_RATE
-    )
+    return costs.overlapped(max(multiply, shared), fetch * _FETCH_SLOWDOWN, refill, costs.STEP_CLOCKS)
+
+
+def estimate_clocks(plan: WgradPlan) -> float:
+    tiling, parts, problem = plan.tiling, plan.parts, plan.problem
+    tiles, blocks = parts.tiles(problem.groups), min(parts.blocks, plan.target.sm_count)
+    shares, tile_bytes = parts.blocks + (0 if tiling.split else tiles), 4 * tiling.tile_m * tiling.tile_n
+    loop = ceil(tiles * parts.steps / parts.blocks) * _step_clocks(plan, blocks)
+    busy = ceil(parts.blocks / blocks) * (loop + shares / parts.blocks * tile_bytes / _SM_STORE_RATE)
     memory = costs.memory_clocks(plan)
     if not tiling.split and problem.bytes > _L2_BYTES:
         # Blocks are then at different pixels, and find less of each other's reads in L2.
-        memory = max(
-            memory, (1 - _L2_BYTES / problem.bytes) * tiles * parts.steps * plan.stage_bytes / costs.MEMORY_RATE / 2
-        )
+        missed = _MISSED_SHARE * (1 - _L2_BYTES / problem.bytes) * tiles * parts.steps * plan.stage_bytes
+        memory = max(memory, missed / costs.MEMORY_RATE)
     adding = _ADDING_CLOCKS + shares * tile_bytes / _PARTS_RATE if parts.most(problem.groups) > 1 else 0
     return costs.copy_clocks(plan) + costs.overlapped(busy, memory) + adding

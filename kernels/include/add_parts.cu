@@ -2,6 +2,8 @@
 #include "overlap.cuh"
 #include "parts.cuh"
 
+constexpr int AT_ONCE = 8;  // loads in flight
+
 struct Operands {
   const Sum* workspace;
   Out* dw;
@@ -18,11 +20,13 @@ extern "C" __global__ void __launch_bounds__(256) add_parts(const Parts parts, c
 
   wait_for_last_kernel();
   Sum total[4] = {};
-#pragma unroll 4
-  for (int part = lane / across; part < count; part += lanes) {
-    const auto four = *reinterpret_cast<const Vector<Sum, 4>*>(operands.workspace + i64(part) * parts.sums() + index);
+  for (int first = lane / across; first < count; first += AT_ONCE * lanes) {
+    Vector<Sum, 4> read[AT_ONCE] = {};
 #pragma unroll
-    for (int i = 0; i < 4; i++) total[i] += four.at[i];
+    for (int i = 0, part = first; i < AT_ONCE; i++, part += lanes)
+      if (part < count) read[i] = *reinterpret_cast<const Vector<Sum, 4>*>(operands.workspace + i64(part) * parts.sums() + index);
+#pragma unroll
+    for (int i = 0; i < 4 * AT_ONCE; i++) total[i % 4] += read[i / 4].at[i % 4];
   }
   for (int distance = across; distance < 32; distance *= 2)
 #pragma unroll

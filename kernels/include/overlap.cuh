@@ -1,4 +1,5 @@
-// Lets a launch start while the one before it, of the same call, still runs. See `early` in convprof.kernel.launcher.
+// An `early` launch (see convprof.kernel.launcher) starts once every block of the one before it has ended or has let
+// it start. The last launch of a call never lets it, so a call costs the same whichever kernel comes before it.
 #pragma once
 
 __device__ inline void let_next_kernel_start() {

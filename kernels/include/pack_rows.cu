@@ -21,6 +21,7 @@ constexpr int ELEMENTS = 16 / sizeof(TO);
 
 extern "C" __global__ void __launch_bounds__(256) pack_rows(const Copy given, const Operands operands) {
   const Copy copy = SHAPE;
+  wait_for_last_kernel();
   let_next_kernel_start();
   int rest = blockIdx.x * blockDim.x + threadIdx.x;
   const int lane = copy.lanes.peel(rest), pixel = copy.runs.peel(rest) * PIXELS;
@@ -30,21 +31,27 @@ extern "C" __global__ void __launch_bounds__(256) pack_rows(const Copy given, co
   const int first = copy.vectors.peel(group) * ELEMENTS;
   const Place start = corner(copy.axes, row_place(copy.axes, pixel));
 
+  const FROM* first_image = moved(operands.from, operands.offset) + copy.from.of(start);
+  const FROM* places[ELEMENTS];
+  bool exists[ELEMENTS];
+#pragma unroll
+  for (int i = 0; i < ELEMENTS; i++) {
+    int tap = first + i;
+    const int channel = copy.pitch.peel(tap);
+    Place offset = tap_place(copy.axes, tap);
+    exists[i] = offset.n == 0 && channel < copy.channels;
+    offset.n = 0;
+#pragma unroll
+    for (int a = 0; a < 3; a++) exists[i] &= is_inside(copy.axes[a], start.at[a] + (offset.at[a] *= copy.axes[a].step));
+    places[i] = first_image + copy.from.of(offset) + (group * copy.channels + channel) * copy.from.channel;
+  }
+
+#pragma unroll 1
   for (int n = blockIdx.y; n < copy.n; n += gridDim.y) {
-    const FROM* image = moved(operands.from, operands.offset) + n * copy.from.n + copy.from.of(start);
     Vector<FROM, PIXELS> read[ELEMENTS] = {};
 #pragma unroll
-    for (int i = 0; i < ELEMENTS; i++) {
-      int tap = first + i;
-      const int channel = copy.pitch.peel(tap);
-      Place offset = tap_place(copy.axes, tap);
-      bool exists = offset.n == 0 && channel < copy.channels;
-      offset.n = 0;
-#pragma unroll
-      for (int a = 0; a < 3; a++) exists &= is_inside(copy.axes[a], start.at[a] + (offset.at[a] *= copy.axes[a].step));
-      const FROM* from = image + copy.from.of(offset) + (group * copy.channels + channel) * copy.from.channel;
-      if (exists) read[i] = *reinterpret_cast<const Vector<FROM, PIXELS>*>(from);
-    }
+    for (int i = 0; i < ELEMENTS; i++)
+      if (exists[i]) read[i] = *reinterpret_cast<const Vector<FROM, PIXELS>*>(places[i] + n * copy.from.n);
     auto* to = reinterpret_cast<Vector<TO, ELEMENTS>*>(operands.to) + (i64(n) * copy.runs.value * PIXELS + pixel) * across;
 #pragma unroll
     for (int p = 0; p < PIXELS; p++) {

@@ -11,6 +11,13 @@ __device__ inline u32 in_block(u32 address, u32 rank) {
   return mapped;
 }
 
+// True in one lane of the warp. Unlike a test of the lane, it lets the compiler issue copies without a loop.
+__device__ inline bool is_elected() {
+  u32 elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected;
+}
+
 // Barriers among threads
 
 __device__ inline void named_sync(int id, int threads) { PTX("bar.sync %0, %1;", "r"(id), "r"(threads)); }

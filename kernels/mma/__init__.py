@@ -13,7 +13,7 @@ from .tilings import ranked
 DEVICE = "cuda"
 FEATURES = ("epilogue", "view", "filter_scale")
 DETERMINISTIC = True
-QUICK_CONFIGS = 3
+QUICK_CONFIGS = 4
 ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 
 

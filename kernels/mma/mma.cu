@@ -106,6 +106,7 @@ mma_gather(const __grid_constant__ Shape given, const __grid_constant__ Operands
   const int column = shape.tiles_across.peel(rest) * TILE_N, group = shape.groups.peel(rest), phase = shape.phases.peel(rest);
   const int row = rest * TILE_M;
 
+  wait_for_last_kernel();
   Feeder feeder(p, operands, row, group, phase, column);
   Sums sums = {};
   multiply(feeder, memory, feeder.steps(), sums);

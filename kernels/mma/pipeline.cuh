@@ -23,7 +23,6 @@ INLINE int first_column() { return threadIdx.x / 32 / WARPS_M * WARP_N; }
 // read(fragments, stage, slice).
 template <class Feeder> INLINE void multiply(Feeder& feeder, char* memory, int steps, Sums& sums) {
   char *reading = memory, *writing = memory + (STAGES - 1) * STAGE_BYTES;
-  wait_for_last_kernel();
 #pragma unroll
   for (int stage = 0; stage < STAGES - 1; stage++) {
     if (stage < steps) feeder.fetch_a(memory + stage * STAGE_BYTES), feeder.fetch_b(memory + stage * STAGE_BYTES);

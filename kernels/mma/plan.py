@@ -144,5 +144,5 @@ class Plan:
         else:
             pointers = operands.pointers("a", "b", "a_offset", "out", "bias", "residual", "out_offset")
         function, arguments = "mma_wgrad" if self.is_wgrad else "mma_gather", [packed(self._shape()), pointers]
-        early = self.passes.follows_a_copy
+        early = self.passes.starts_early
         return launcher(binary, function, self.grid, self.tiling.threads, arguments, self.shared_bytes, early)

@@ -9,7 +9,6 @@ from .plan import Plan, Tiling, product_of
 
 _TILINGS = [
     Tiling(128, 128, 2, 2, 128, 3),
-    Tiling(128, 128, 2, 2, 64, 4),
     Tiling(256, 128, 4, 2, 128, 3),
     Tiling(128, 256, 2, 4, 128, 3),
     Tiling(256, 64, 4, 1, 64, 4),
@@ -26,11 +25,11 @@ _TILINGS = [
 
 # Clocks of an H100.
 _MMA_CLOCKS = 1.5
-_FETCH_RATE = 45  # bytes a clock and SM
-_MEMORY_RATE = 1630
-_STORE_RATE = 40
+_FETCH_RATE = 52  # bytes a clock and SM
+_MEMORY_RATE = 1550
+_STORE_RATE = 20
 _LATENCY_CLOCKS = 1200
-_BLOCK_CLOCKS = 2000
+_BLOCK_CLOCKS = 1300
 
 
 def ranked(problem: Problem, target: Target) -> list[Tiling]:
@@ -59,7 +58,8 @@ def estimate_clocks(plan: Plan) -> float:
     store = (
         tiling.tile_m * tiling.tile_n * (4 if plan.is_wgrad else ELEMENTS[plan.problem.out_dtype].bytes) / _STORE_RATE
     )
-    blocks = ceil(plan.grid / sms)
+    # A last wave that is not full keeps its SMs almost as long as a full one.
+    blocks = ceil(plan.grid / sms / plan.blocks_per_sm) * plan.blocks_per_sm / 2 + ceil(plan.grid / sms) / 2
     alone = _BLOCK_CLOCKS + plan.steps * max(step, _LATENCY_CLOCKS / (tiling.stages - 1)) + store
     busy = (blocks * (plan.steps * step + store)) ** 3 + (ceil(blocks / plan.blocks_per_sm) * alone) ** 3
     copies = 2 * plan.product.source.copy_bytes + plan.is_wgrad * 4 * plan.grid * tiling.tile_m * tiling.tile_n

@@ -115,10 +115,11 @@ mma_wgrad(const __grid_constant__ Shape given, const __grid_constant__ Operands 
   const int each = shape.split.divide(parts.steps.value + shape.split.value - 1), first = part * each;
   const int steps = min(each, parts.steps.value - first);
 
+  wait_for_last_kernel();
   Feeder feeder(shape, operands, group, filter, column, first * DEPTH, min((first + steps) * DEPTH, shape.product.rows));
   Sums sums = {};
   multiply(feeder, memory, steps, sums);
-  let_next_kernel_start();
+  if (!COMPILED_SHAPES || parts.most > 1) let_next_kernel_start();
 #pragma unroll
   for (int band = 0; band < BANDS; band++)
     parts.store<WARP_N>(operands.workspace, operands.dw, part, group, filter + first_row() + 16 * band,

@@ -31,6 +31,7 @@ ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 _SOURCE = Path(__file__).with_name("stem.cu")
 _MOST_CHANNELS = 8
 _TEAMS = [(4, 4, 64), (8, 2, 64), (4, 2, 64), (4, 2, 128), (4, 1, 64)]  # warps, bands, and the most filters at a time
+_MOST_PREFETCHED = 48
 _MOST_CONFIGS = 12
 
 
@@ -40,15 +41,21 @@ def configs(problem: Problem, target: Target) -> Sequence[Config] | str:
     if need := unmet_tensor_core_need(problem, target):
         return f"needs {need}; direct takes this problem"
     plans = (Plan(problem, tiling, target) for tiling in dict.fromkeys(_tilings(problem.k)))
-    fitting = [plan for plan in plans if plan.shared_bytes <= target.shared_bytes and not plan.product.unmet_limit()]
+    fitting = filter(_fits, plans)
     offered = [asdict(plan.tiling) for plan in sorted(fitting, key=_estimate_clocks)[:_MOST_CONFIGS]]
     return offered or "needs its filters and a patch to fit in shared memory; mma takes this problem"
 
 
+def _fits(plan: Plan) -> bool:
+    has_room = plan.shared_bytes <= plan.target.shared_bytes and plan.prefetched <= _MOST_PREFETCHED
+    return has_room and not plan.product.unmet_limit()
+
+
 def _tilings(k: int) -> list[Tiling]:
     return [
-        Tiling(tile_w, round_up(ceil(k / ceil(k / most)), 16), warps, bands)
+        Tiling(tile_w, round_up(ceil(k / ceil(k / most)), 16), warps, bands, prefetch)
         for warps, bands, most in _TEAMS
+        for prefetch in (True, False)
         for tile_w in (8, 16, 32, 64, 128, 256)
         if tile_w <= warps * bands * 16
     ]
@@ -60,7 +67,9 @@ def _estimate_clocks(plan: Plan) -> float:
     short_runs = 1 if problem.channels_last else max(1, 64 / tiling.tile_w)
     store = tiling.bands * max(tiling.tile_n, 64) / 2 * short_runs
     tile = tiling.warps * plan.tiles_n * (multiply + store) + prod(plan.patch) * problem.c / 8
-    return ceil(plan.tiles / plan.target.sm_count) * (tile + 2500 / plan.blocks_per_sm)
+    wait = 1500 if tiling.prefetch else 3500
+    odd_tiles = 1.05 if tiling.tile_w == 8 else 1
+    return ceil(plan.tiles / plan.target.sm_count) * (tile + wait / plan.blocks_per_sm) * odd_tiles
 
 
 def build(problem: Problem, config: Config, target: Target) -> Built:
@@ -76,7 +85,13 @@ def bind(built: Built, operands: Operands) -> Bound:
     def multiply(operands: Operands) -> Launch:
         pointers = operands.pointers("a", "b", "a_offset", "out", "bias", "residual", "out_offset")
         return launcher(
-            built.binaries[0], "stem_fprop", plan.grid, 32 * plan.tiling.warps, [pointers], plan.shared_bytes
+            built.binaries[0],
+            "stem_fprop",
+            plan.grid,
+            32 * plan.tiling.warps,
+            [pointers],
+            plan.shared_bytes,
+            plan.passes.starts_early,
         )
 
     return plan.passes.bound(built, operands, multiply)

@@ -20,6 +20,7 @@ class Tiling:
     tile_n: int
     warps: int
     bands: int
+    prefetch: bool = False
 
     @property
     def tile_h(self) -> int:
@@ -86,11 +87,14 @@ class Plan:
         return self._layout["end"]
 
     @property
+    def prefetched(self) -> int:
+        """Registers of a thread."""
+        return self.tiling.prefetch * ceil(prod(self.patch) / (32 * self.tiling.warps)) * self.problem.c
+
+    @property
     def blocks_per_sm(self) -> int:
-        tiling = self.tiling
-        registers = max(
-            96, tiling.bands * tiling.tile_n // 2 + _REGISTERS_BESIDE_SUMS * (1 + self.problem.uses("residual"))
-        )
+        tiling, others = self.tiling, _REGISTERS_BESIDE_SUMS * (1 + self.problem.uses("residual"))
+        registers = max(96, tiling.bands * tiling.tile_n // 2 + others + 2 * self.prefetched)
         by_memory = (self.target.shared_bytes + 1024) // (self.shared_bytes + 1024)
         return max(1, min(by_memory, _REGISTERS_PER_SM // (registers * 32 * tiling.warps)))
 
@@ -104,5 +108,5 @@ class Plan:
         values |= {name: getattr(self, name) for name in ("slices", "tiles", "tiles_n", "blocks_per_sm")}
         values |= dict(zip(("patch_d", "patch_h", "patch_w"), self.patch, strict=True))
         shape = [stride_fields(self.problem.strides("x")), product.fields(), [axis.fields() for axis in product.window]]
-        lines = [f"constexpr int {name.upper()} = {value};" for name, value in values.items()]
+        lines = [f"constexpr int {name.upper()} = {int(value)};" for name, value in values.items()]
         return "\n".join([*lines, f"#define Fed {product.dtype}", f"#define SHAPE {initializer(shape)}", ""])

@@ -1,9 +1,10 @@
 // fprop with few input channels, on mma.sync. A block keeps all filters in shared memory, and takes one tile of
 // TILE_H × TILE_W outputs after another. It loads the tile's patch of x, in any layout, with each pixel padded to whole
-// words, and picks its fragments out of the patch word by word.
+// words, and picks its fragments out of the patch word by word. With PREFETCH, the next patch waits in registers.
 #define COMPILED_SHAPES 1
 #include "constants.cuh"
 #include "../include/destination.cuh"
+#include "../include/overlap.cuh"
 #include "../include/sm80.cuh"
 
 constexpr int THREADS = 32 * WARPS, TILE_H = WARPS * BANDS * 16 / TILE_W;
@@ -49,36 +50,45 @@ INLINE void load_constants(const Shape& shape, const Fed* filters, char* memory)
   commit_copies();
 }
 
-INLINE void load_patch(const Shape& shape, const In* x, const Place& start, char* patch) {
-  constexpr int AT_ONCE = ceil_div(32, CHANNELS);  // pixels whose loads are all in flight together
-  x += shape.x.of(start);
-#pragma unroll 1
-  for (int first = threadIdx.x; first < PATCH_PIXELS; first += AT_ONCE * THREADS) {
-    In read[AT_ONCE][CHANNELS] = {};
+// A thread's pixels of a patch, from `first` on, whose loads are all in flight together.
+struct Pixels {
+  static constexpr int COUNT = PREFETCH ? ceil_div(PATCH_PIXELS, THREADS) : ceil_div(36, CHANNELS);
+  static constexpr int AT_A_TIME = WORDS % 2 ? PER_WORD : 2 * PER_WORD;  // channels in one store
+
+  In values[COUNT][CHANNELS];
+
+  INLINE void read(const Shape& shape, const In* x, const Place& start, int first) {
+    x += shape.x.of(start);
 #pragma unroll
-    for (int i = 0; i < AT_ONCE && i * THREADS < PATCH_PIXELS; i++) {
+    for (int i = 0; i < COUNT && i * THREADS < PATCH_PIXELS; i++) {
       const u32 pixel = first + i * THREADS;
       const Place place{0, {int(pixel / (PATCH_W * PATCH_H)) * shape.window[0].step, int(pixel / PATCH_W % PATCH_H), int(pixel % PATCH_W)}};
-      bool exists = pixel < PATCH_PIXELS;
+      bool exists = pixel < PATCH_PIXELS && start.n < shape.product.n;
 #pragma unroll
       for (int a = 0; a < 3; a++) exists &= u32(start.at[a] + place.at[a]) < shape.window[a].size;
 #pragma unroll
-      for (int c = 0; c < CHANNELS; c++)
-        if (exists) read[i][c] = x[shape.x.of(place) + c * shape.x.channel];
+      for (int c = 0; c < CHANNELS; c++) values[i][c] = exists ? x[shape.x.of(place) + c * shape.x.channel] : In{};
     }
+  }
+
+  INLINE void write(char* patch, int first) const {
 #pragma unroll
-    for (int i = 0; i < AT_ONCE && i * THREADS < PATCH_PIXELS; i++) {
-      constexpr int AT_A_TIME = WORDS % 2 ? PER_WORD : 2 * PER_WORD;
+    for (int i = 0; i < COUNT && i * THREADS < PATCH_PIXELS; i++) {
       if (first + i * THREADS >= PATCH_PIXELS) break;
 #pragma unroll
       for (int c = 0; c < CHANNELS; c += AT_A_TIME) {
         Vector<Fed, AT_A_TIME> words = {};
 #pragma unroll
-        for (int e = 0; e < AT_A_TIME && c + e < CHANNELS; e++) words.at[e] = convert<Fed>(read[i][c + e]);
+        for (int e = 0; e < AT_A_TIME && c + e < CHANNELS; e++) words.at[e] = convert<Fed>(values[i][c + e]);
         *reinterpret_cast<decltype(words)*>(patch + (first + i * THREADS) * WORDS * 4 + c * sizeof(Fed)) = words;
       }
     }
   }
+};
+
+INLINE Place first_output(const Product& p, u32 tile) {
+  const u32 plane = tile / (TILES_W * TILES_H), depth = p.axes[0].rows.value;
+  return {int(plane / depth), {int(plane % depth), int(tile / TILES_W % TILES_H * TILE_H), int(tile % TILES_W * TILE_W)}};
 }
 
 INLINE void multiply(const Shape& shape, const char* memory, int column, Sum (&sums)[BANDS][TILE_N / 2]) {
@@ -107,16 +117,23 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) stem_fprop(
   extern __shared__ __align__(128) char memory[];
   constexpr Shape shape = SHAPE;
   const Product& p = shape.product;
-  const In* x = moved(operands.x, operands.x_offset);
   const int warp = threadIdx.x / 32;
+  wait_for_last_kernel();
+  const In* x = moved(operands.x, operands.x_offset);
   load_constants(shape, operands.filters, memory);
+  Pixels pixels;
+  const auto read = [&](u32 tile, int from) { pixels.read(shape, x, corner(shape.window, first_output(p, tile)), from); };
+  if (PREFETCH) read(blockIdx.x, threadIdx.x);
 
   for (u32 tile = blockIdx.x; tile < TILES; tile += gridDim.x) {
-    const u32 plane = tile / (TILES_W * TILES_H), depth = p.axes[0].rows.value;
-    const Place first{int(plane / depth), {int(plane % depth), int(tile / TILES_W % TILES_H * TILE_H), int(tile % TILES_W * TILE_W)}};
-    load_patch(shape, x, corner(shape.window, first), memory + PATCH_AT);
+    const Place first = first_output(p, tile);
+    if (PREFETCH) pixels.write(memory + PATCH_AT, threadIdx.x);
+#pragma unroll 1
+    for (int from = threadIdx.x; !PREFETCH && from < PATCH_PIXELS; from += Pixels::COUNT * THREADS)
+      read(tile, from), pixels.write(memory + PATCH_AT, from);
     wait_for_copies<0>();
     __syncthreads();
+    if (PREFETCH) read(tile + gridDim.x, threadIdx.x);
 #pragma unroll 1
     for (int column = 0; column < TILES_N * TILE_N; column += TILE_N) {
       Sum sums[BANDS][TILE_N / 2] = {};

@@ -21,7 +21,11 @@ _THREADS = 256
 _ALIGNMENT = 256
 _MOST_GRID_Y = 65_535
 _MOST_PIXELS_A_THREAD = 8
-_ADDING_THREADS_PER_SM = 1024
+_MOST_IMAGES_A_THREAD = 8
+_COPYING_THREADS_PER_SM = 2048
+_ADDING_THREADS_PER_SM = 512
+_PARTS_A_THREAD = 8
+_MOST_LANES = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,12 +83,8 @@ class Passes:
         return {name: rows for name, rows in self._inputs.items() if rows.is_copied and self.makes_copies}
 
     @property
-    def follows_a_copy(self) -> bool:
-        """Then the product may start before the copy ends, if it waits for it: see `launcher`."""
-        return self._overlaps and bool(self._copied)
-
-    @property
-    def _overlaps(self) -> bool:
+    def starts_early(self) -> bool:
+        """For `launcher`."""
         return self.target.capability >= 90
 
     @property
@@ -149,17 +149,23 @@ class Passes:
     def _copy(self, binary: Binary, rows: Rows, name: str, operands: Operands) -> Launch:
         copy = _Copy(rows, self.compiles_shapes)
         pointers = operands.pointers(name, f"{name}_offset") + _addresses(operands.workspace)
-        grid = (ceil(copy.threads / _THREADS), min(rows.problem.n, _MOST_GRID_Y))
-        return launcher(binary, "pack_rows", grid, _THREADS, [packed(copy.fields()), pointers])
+        # Where a thread reads single elements, finding them costs more than moving them, so it takes several images.
+        enough = rows.problem.n * copy.threads // (_COPYING_THREADS_PER_SM * self.target.sm_count)
+        images = max(1, min(enough, _MOST_IMAGES_A_THREAD // copy.pixels))
+        grid = (ceil(copy.threads / _THREADS), min(ceil(rows.problem.n / images), _MOST_GRID_Y))
+        return launcher(binary, "pack_rows", grid, _THREADS, [packed(copy.fields()), pointers], early=self.starts_early)
 
     def _add_parts(self, binary: Binary, operands: Operands) -> Launch:
         assert self.parts
         quads, lanes = self._sums // 4, 1
-        while 4 * lanes <= min(self._most_parts, 32) and quads * lanes < _ADDING_THREADS_PER_SM * self.target.sm_count:
+        most_lanes = min(_MOST_LANES, self._most_parts / _PARTS_A_THREAD)
+        while lanes < most_lanes and quads * lanes < _ADDING_THREADS_PER_SM * self.target.sm_count:
             lanes *= 2
         pointers = _addresses(operands.workspace, operands.out.pointer)
         arguments = [packed(self.parts.fields(self.product)), pointers, struct.pack("i", lanes)]
-        return launcher(binary, "add_parts", ceil(quads * lanes / _THREADS), _THREADS, arguments, early=self._overlaps)
+        return launcher(
+            binary, "add_parts", ceil(quads * lanes / _THREADS), _THREADS, arguments, early=self.starts_early
+        )
 
 
 @dataclass(frozen=True)
@@ -203,7 +209,7 @@ class _Copy:
         rows, problem = self.rows, self.rows.problem
         axes: Sequence[Axis] = (Axis(), Axis(), Axis(self._plane, self._plane)) if self._is_one_plane else rows.axes
         divisors = map(Divisor, (rows.pitch, self._vectors, self._lanes, self._plane // self.pixels))
-        sizes = (problem.n, problem.groups, rows.channels, *divisors)
+        sizes: Fields = [problem.n, problem.groups, rows.channels, list(divisors)]
         return [stride_fields(problem.strides(rows.tensor)), [axis.fields() for axis in axes], sizes]
 
 
