@@ -8,7 +8,7 @@ from convprof.shipped import KERNELS_DIR
 from tests.faulty.expected import FAULTY, PROBLEM
 from tests.sample_kernels import EXAMPLES
 
-SOME_OF_EDGE = ["edge", "--match", "dense.tails*", "--match", "primes*", "--match", "fp8*", "--match", "int8*"]
+SOME_OF_EDGE = ["edge", "--match", "dense.tails*", "--match", "primes*", "--match", "fp8*", "--match", "stem"]
 
 
 def compiled_built_ins():

@@ -1,0 +1,66 @@
+"""What can be known of hopper, mma and stem without a GPU. tests/gpu checks their answers."""
+
+from itertools import product
+from math import prod
+
+import numpy as np
+import pytest
+
+from convprof.kernel.gemm import Product
+from convprof.problems.sources import load_problems
+from tests.random_problems import random_problems, wide_problems
+
+
+def build(cli, *arguments, arch="sm_90a"):
+    return cli("build", *arguments, "--arch", arch, "--tune", "off", "--format", "json")
+
+
+@pytest.mark.parametrize("kernel", ["hopper", "mma"])
+def test_problems_of_every_kind_compile_within_shared_memory(cli, kernel):
+    result = build(cli, *wide_problems(9, 8), "--kernel", kernel)
+    assert result.exit_code == 0, result.stderr
+    assert max(row["shared_bytes"] for row in result.rows) <= 227 * 1024
+
+
+def test_run_time_shapes_need_one_binary(cli, tmp_path, monkeypatch):
+    monkeypatch.setenv("CONVPROF_CACHE", str(tmp_path / "cache"))
+    problems = ["n=2 c=64 size=9x7 k=72 filter=3 pad=1", "n=5 c=16 size=[900] k=200 filter=5 stride=3 dilation=2"]
+    pins = [f"--config={pin}" for pin in ("shapes=runtime", "tile_m=64", "tile_n=64")]
+    result = build(cli, *problems, "--kernel", "mma", *pins, arch="sm_80")
+    assert (len(result.rows), len(list(tmp_path.rglob("*.cubin")))) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "problem", "arch", "reason"),
+    [
+        ("hopper", "dtype=fp32", "sm_90a", "direct takes this problem"),
+        ("hopper", "dtype=tf32 op=wgrad", "sm_90a", "mma takes this problem"),
+        ("mma", "dtype=fp16", "sm_75", "sm_80 or later"),
+        ("stem", "dtype=fp16", "sm_80", "up to 8 input channels"),
+    ],
+)
+def test_a_declined_problem_gets_its_reason(cli, kernel, problem, arch, reason):
+    assert reason in build(cli, f"c=16 size=8 k=16 filter=3 {problem}", "--kernel", kernel, arch=arch).stderr
+
+
+@pytest.mark.parametrize(
+    "problem", load_problems(random_problems(seed=11, count=30), ["op=dgrad"]), ids=lambda p: p.name
+)
+def test_the_phases_of_a_dgrad_hold_each_product_once(problem):
+    plain = problem.lowered()
+    window = Product(plain, plain.dtype).window[-plain.rank :]
+    for index, axis in enumerate(window):
+        wanted = np.zeros((plain.size[index], plain.out_size[index], plain.filter[index]), int)
+        for y, tap in product(range(plain.out_size[index]), range(plain.filter[index])):
+            if 0 <= (x := y * plain.stride[index] + tap * plain.dilation[index] - plain.pad[index][0]) < len(wanted):
+                wanted[x, y, tap] = 1
+        if plain.op == "fprop":
+            wanted = wanted.transpose(1, 0, 2)
+        found = np.zeros_like(wanted)
+        for row, phase, u in product(range(axis.rows), range(axis.phases), range(axis.taps)):
+            tap, rest = divmod(phase + axis.lead + u * axis.slope, axis.dilation)
+            place = (row * axis.phases + phase, row * axis.stride + axis.origin + u * axis.step, tap)
+            if not rest and all(0 <= at < extent for at, extent in zip(place, found.shape, strict=True)):
+                found[place] += 1
+        assert (found == wanted).all()
+    assert prod(axis.phases for axis in window) == (prod(plain.stride) if plain.op == "dgrad" else 1)
