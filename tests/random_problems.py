@@ -62,7 +62,7 @@ def wide_problems(
 
 
 def _wide_problem(rng, images, channels, fixed):
-    rank, groups = rng.choice([1, 2, 2, 2, 3]), fixed.get("groups", rng.choice([1, 1, 1, 1, 2, 3]))
+    rank, groups = rng.choice([1, 2, 2, 2, 3]), _chosen(rng, fixed.get("groups", [1, 1, 1, 1, 2, 3]))
     is_pointwise = rng.random() < 0.2
     axes = [_wide_axis(rng, {1: 200, 2: 16, 3: 7}[rank], is_pointwise) for _ in range(rank)]
     fields = dict(zip(("size", "filter", "stride", "dilation", "pad"), map(list, zip(*axes, strict=True)), strict=True))
@@ -75,10 +75,18 @@ def _wide_problem(rng, images, channels, fixed):
         "dtype": rng.choice(["fp16", "fp16", "fp16", "bf16", "bf16", "tf32", "fp8_e4m3", "fp8_e5m2", "int8"]),
         "layout": rng.choice([CHANNELS_LAST, CHANNELS_LAST, CHANNELS_FIRST])[rank - 1],
     }
-    fields |= {name: rng.choice(value) if isinstance(value, list) else value for name, value in fixed.items()}
-    return " ".join(
-        f"{name}={str(value).replace(' ', '')}" for name, value in (fields | _features(rng, fields)).items()
-    )
+    return _inline(rng, fields, {name: value for name, value in fixed.items() if name != "groups"})
+
+
+def _inline(rng, fields, fixed):
+    """A list in `fixed` is chosen from."""
+    fields |= {name: _chosen(rng, value) for name, value in fixed.items()}
+    fields |= _features(rng, fields)
+    return " ".join(f"{name}={str(value).replace(' ', '')}" for name, value in fields.items())
+
+
+def _chosen(rng, value):
+    return rng.choice(value) if isinstance(value, list) else value
 
 
 def _wide_axis(rng, largest, is_pointwise):
@@ -102,3 +110,46 @@ def _features(rng, fields):
             view["device_offset"] = rng.choice(["true", "false"])
             features |= {f"view.{tensor}.{name}": value for name, value in view.items()}
     return features
+
+
+def depthwise_problems(seed: int, count: int, images=(1, 2, 5), **fixed) -> list[str]:
+    """With small, large and dilated filters, multipliers, epilogues and views. Named d0, d1, ..."""
+    rng = random.Random(seed)
+    return [f"name=d{index} {_depthwise_problem(rng, images, fixed)}" for index in range(count)]
+
+
+def _depthwise_problem(rng, images, fixed):
+    rank, c, is_large = rng.choice([1, 2, 2, 2, 3]), rng.choice([1, 3, 6, 16, 24, 40, 72]), rng.random() < 0.4
+    largest = {1: 300, 2: rng.choice([14, 40, 80 if c < 8 else 30]), 3: 9}[rank]
+    axes = [
+        _large_axis(rng, largest) if is_large and rank < 3 else _wide_axis(rng, largest, False) for _ in range(rank)
+    ]
+    fields = dict(zip(("size", "filter", "stride", "dilation", "pad"), map(list, zip(*axes, strict=True)), strict=True))
+    fields |= {
+        "n": rng.choice(images),
+        "c": c,
+        "k": c * rng.choice([1, 1, 1, 1, 1, 2, 3] if c > 1 else [1]),
+        "groups": c,
+        "op": rng.choice(OPS),
+        "dtype": rng.choice(["fp16", "bf16", "fp16", "fp32"]),
+        "layout": rng.choice([CHANNELS_LAST, CHANNELS_FIRST])[rank - 1],
+    }
+    return _inline(rng, fields, fixed)
+
+
+def _large_axis(rng, largest):
+    taps, dilation = rng.choice([5, 7, 7, 9, 13, 20, 31]), rng.choice([1, 1, 1, 2])
+    span = (taps - 1) * dilation + 1
+    pad = rng.choice([[span // 2] * 2, [span - 1, 0], [span // 2 + 1, span // 2]])
+    return (
+        rng.choice([largest, largest // 8 * 8, rng.randint(2, largest)]),
+        taps,
+        rng.choice([1] * 7 + [2]),
+        dilation,
+        pad,
+    )
+
+
+def grouped_problems(seed: int, count: int, images=(1, 2, 5), **fixed) -> list[str]:
+    fixed = {"dtype": ["fp16", "bf16"], "groups": [2, 5, 8, 20]} | fixed
+    return wide_problems(seed, count, images, channels=(2, 3, 4, 4, 8, 8, 12, 16, 16, 31, 32), **fixed)

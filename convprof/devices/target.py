@@ -20,6 +20,11 @@ class Target:
         """90 for sm_90a; 0 on the CPU."""
         return int(self.arch[3:].rstrip("af")) if self.kind == "cuda" else 0
 
+    @property
+    def starts_early(self) -> bool:
+        """Whether `launcher` may be given `early`."""
+        return self.capability >= 90
+
 
 # SM count and shared memory (KiB) of a typical card, for building with no GPU at hand.
 _TYPICAL = {70: (80, 96), 75: (40, 64), 80: (108, 163), 86: (84, 99), 89: (142, 99), 90: (132, 227), 100: (148, 227)}

@@ -52,7 +52,7 @@ def _unmet_need(problem: Problem, target: Target) -> str | None:
     if problem.op == "wgrad" and ELEMENTS[problem.dtype].bytes != 2:
         return "16-bit inputs for wgrad; mma takes this problem"
     if problem.groups > 1 and max(problem.c, problem.k) < _FEWEST_CHANNELS_IN_A_GROUP * problem.groups:
-        return f"{_FEWEST_CHANNELS_IN_A_GROUP} channels in a group; mma takes this problem"
+        return f"{_FEWEST_CHANNELS_IN_A_GROUP} channels in a group; grouped or mma takes this problem"
     return None
 
 
@@ -65,7 +65,7 @@ def build(problem: Problem, config: Config, target: Target) -> Built:
     else:
         plan = Plan(problem, feed, target, Tiling(**rest))
     binary = compile_cuda(plan.source, target, headers=plan.headers() | types_header(problem), options=OPTIONS)
-    return plan.passes.built(plan, binary, plan.shared_bytes)
+    return plan.passes.built(Built(plan, [binary], shared_bytes=plan.shared_bytes), problem)
 
 
 @bind_scaled

@@ -1,6 +1,6 @@
 """Rates of an H100, from which the time of a plan is estimated. They are fitted to measured times."""
 
-from convprof.kernel import ELEMENTS
+from convprof.kernel import ELEMENTS, gemm
 
 from .ring import Ring
 
@@ -42,5 +42,4 @@ def copy_clocks(plan: Ring) -> float:
 
 
 def overlapped(*clocks: float) -> float:
-    """A little over the longest of things that happen at once."""
-    return float(sum(each**4 for each in clocks) ** 0.25)
+    return gemm.overlapped(*clocks, power=4)

@@ -218,5 +218,5 @@ class Plan(Ring):
         arguments = [x, w, y, operands.pointers("out", "bias", "residual", "out_offset", "a_offset")]
         threads = (self.tiling.consumers + 1) * 128
         return launcher(
-            binary, self.function, self.grid, threads, arguments, self.shared_bytes, self.passes.starts_early
+            binary, self.function, self.grid, threads, arguments, self.shared_bytes, self.target.starts_early
         )

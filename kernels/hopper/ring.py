@@ -6,7 +6,7 @@ from functools import cached_property
 from math import ceil
 
 from convprof.kernel import ELEMENTS, Problem, Target
-from convprof.kernel.gemm import Passes, Product, initializer
+from convprof.kernel.gemm import Passes, Product, constants, initializer
 
 from .feeds import Feed, product_of
 
@@ -70,8 +70,7 @@ class Ring(ABC):
         values |= {"POINTWISE": product.is_pointwise}
         values |= {"CHUNKS": self.chunks, "INNER_TAPS": self.inner_taps, "BARRIERS_AT": self.barriers_at}
         macros = macros | {"KERNEL": self.function, "PRODUCT": initializer(product.fields())}
-        lines = [f"constexpr int {name} = {int(value)};" for name, value in values.items()]
-        return "\n".join([*lines, *(f"#define {name} {text}" for name, text in macros.items()), ""])
+        return constants(values, macros)
 
     @property
     def function(self) -> str:

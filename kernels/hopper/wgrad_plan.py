@@ -121,5 +121,5 @@ class WgradPlan(Ring):
         else:
             dy = tensor_maps.pixel_rows(operands.b, False, self.depth)
         arguments = [x, dy, struct.pack("2Q", operands.workspace, operands.out.pointer)]
-        threads, early = (self.tiling.consumers + 1) * 128, self.passes.starts_early
+        threads, early = (self.tiling.consumers + 1) * 128, self.target.starts_early
         return launcher(binary, self.function, self.parts.blocks, threads, arguments, self.shared_bytes, early)

@@ -79,9 +79,9 @@ template <class To, class From> __device__ inline To convert(From value) {
   else return narrow<To>(widen(value));
 }
 
-// `offset` is null, or where a view's device offset lies.
+// `offset` is null, or where a view's device offset lies. Moved as a pointer, it stays known to be global memory.
 template <class T> __device__ inline T* moved(T* pointer, const i64* offset) {
-  return offset ? reinterpret_cast<T*>(reinterpret_cast<u64>(pointer) + *offset) : pointer;
+  return offset ? (T*)((const char*)pointer + *offset) : pointer;
 }
 
 // Two neighbours, moved by one instruction.

@@ -36,3 +36,26 @@ template <class T, class S> __device__ inline void mma(S* sums, const u32 (&a)[4
   else MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
 #undef MMA
 }
+
+// The same for 16 bytes of fp16 or bf16.
+template <class T> __device__ inline void mma_half(float* sums, u32 a0, u32 a1, u32 b) {
+#define MMA(type) \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) : "r"(a0), "r"(a1), "r"(b))
+  if constexpr (is_same<T, fp16>) MMA("f16");
+  else MMA("bf16");
+#undef MMA
+}
+
+// BYTES (2 to 16) of shared memory, or zeros. Written in C++, a row of these turns into branches.
+template <int BYTES> __device__ inline void load_shared_if(u32 (&to)[4], bool exists, u32 from) {
+#define LOAD(type, registers) \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.shared." type " " registers ", [%4];}" \
+               : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]) : "r"(from), "r"(int(exists)))
+  to[0] = to[1] = to[2] = to[3] = 0;
+  if constexpr (BYTES == 2) LOAD("u16", "%0");
+  else if constexpr (BYTES == 4) LOAD("u32", "%0");
+  else if constexpr (BYTES == 8) LOAD("v2.u32", "{%0, %1}");
+  else LOAD("v4.u32", "{%0, %1, %2, %3}");
+#undef LOAD
+}

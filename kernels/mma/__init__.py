@@ -26,9 +26,8 @@ def configs(problem: Problem, target: Target) -> Sequence[Config] | str:
 def build(problem: Problem, config: Config, target: Target) -> Built:
     plan = Plan(problem, Tiling(**config), target)
     headers = {"constants.cuh": plan.header(), **types_header(problem)}
-    return plan.passes.built(
-        plan, compile_cuda(plan.source, target, headers=headers, options=OPTIONS), plan.shared_bytes
-    )
+    binary = compile_cuda(plan.source, target, headers=headers, options=OPTIONS)
+    return plan.passes.built(Built(plan, [binary], shared_bytes=plan.shared_bytes), problem)
 
 
 @bind_scaled

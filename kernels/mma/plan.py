@@ -7,9 +7,20 @@ from math import ceil
 from pathlib import Path
 
 from convprof.kernel import ELEMENTS, Binary, Launch, Operands, Problem, Target, launcher
-from convprof.kernel.gemm import Divisor, Fields, Parts, Passes, Product, Wide, fed_type, initializer, packed
+from convprof.kernel.gemm import (
+    Divisor,
+    Fields,
+    Parts,
+    Passes,
+    Product,
+    Wide,
+    blocks_per_sm,
+    constants,
+    fed_type,
+    initializer,
+    packed,
+)
 
-_REGISTERS_PER_SM = 65_536
 _FEWEST_STEPS_TO_SPLIT = 4
 
 
@@ -88,8 +99,7 @@ class Plan:
         tiling = self.tiling
         sums = tiling.tile_m * tiling.tile_n // tiling.threads
         registers = 255 if sums > 64 else 168 if sums > 32 or not self._compiles_shapes else 128
-        by_memory = (self.target.shared_bytes + 1024) // (self.shared_bytes + 1024)
-        return max(1, min(by_memory, _REGISTERS_PER_SM // (registers * tiling.threads)))
+        return blocks_per_sm(self.target, tiling.threads, registers, self.shared_bytes)
 
     @cached_property
     def parts(self) -> Parts:
@@ -134,8 +144,7 @@ class Plan:
             "SHAPE": f"Shape{initializer(self._shape())}" if self._compiles_shapes else "given",
             "Fed": self.product.dtype,
         }
-        lines = [f"constexpr int {name.upper()} = {value};" for name, value in values.items()]
-        return "\n".join([*lines, *(f"#define {name} {text}" for name, text in macros.items()), ""])
+        return constants(values, macros)
 
     def launcher(self, binary: Binary, operands: Operands) -> Launch:
         if self.is_wgrad:
@@ -144,5 +153,5 @@ class Plan:
         else:
             pointers = operands.pointers("a", "b", "a_offset", "out", "bias", "residual", "out_offset")
         function, arguments = "mma_wgrad" if self.is_wgrad else "mma_gather", [packed(self._shape()), pointers]
-        early = self.passes.starts_early
+        early = self.target.starts_early
         return launcher(binary, function, self.grid, self.tiling.threads, arguments, self.shared_bytes, early)

@@ -75,7 +75,8 @@ def _estimate_clocks(plan: Plan) -> float:
 def build(problem: Problem, config: Config, target: Target) -> Built:
     plan = Plan(problem, Tiling(**config), target)
     headers = {"constants.cuh": plan.header(), **types_header(problem)}
-    return plan.passes.built(plan, compile_cuda(_SOURCE, target, headers=headers, options=OPTIONS), plan.shared_bytes)
+    binary = compile_cuda(_SOURCE, target, headers=headers, options=OPTIONS)
+    return plan.passes.built(Built(plan, [binary], shared_bytes=plan.shared_bytes), problem)
 
 
 @bind_scaled
@@ -91,7 +92,7 @@ def bind(built: Built, operands: Operands) -> Bound:
             32 * plan.tiling.warps,
             [pointers],
             plan.shared_bytes,
-            plan.passes.starts_early,
+            plan.target.starts_early,
         )
 
     return plan.passes.bound(built, operands, multiply)

@@ -6,9 +6,17 @@ from itertools import accumulate
 from math import ceil, prod
 
 from convprof.kernel import ELEMENTS, Problem, Target
-from convprof.kernel.gemm import Passes, Product, fed_type, initializer, round_up, stride_fields
+from convprof.kernel.gemm import (
+    Passes,
+    Product,
+    blocks_per_sm,
+    constants,
+    fed_type,
+    initializer,
+    round_up,
+    stride_fields,
+)
 
-_REGISTERS_PER_SM = 65_536
 _REGISTERS_BESIDE_SUMS = 40
 
 
@@ -36,8 +44,8 @@ class Plan:
     @cached_property
     def product(self) -> Product:
         problem, dtype = self.problem, fed_type(self.problem.dtype)
-        row_length, per_word = round_up(problem.out_size[-1], self.tiling.tile_w), 4 // ELEMENTS[dtype].bytes
-        return Product(problem, dtype, problem.rank, per_word, width_bytes=32, row_length=row_length)
+        per_word = 4 // ELEMENTS[dtype].bytes
+        return Product(problem, dtype, problem.rank, per_word, width_bytes=32, tile_width=self.tiling.tile_w)
 
     @property
     def passes(self) -> Passes:
@@ -95,8 +103,7 @@ class Plan:
     def blocks_per_sm(self) -> int:
         tiling, others = self.tiling, _REGISTERS_BESIDE_SUMS * (1 + self.problem.uses("residual"))
         registers = max(96, tiling.bands * tiling.tile_n // 2 + others + 2 * self.prefetched)
-        by_memory = (self.target.shared_bytes + 1024) // (self.shared_bytes + 1024)
-        return max(1, min(by_memory, _REGISTERS_PER_SM // (registers * 32 * tiling.warps)))
+        return blocks_per_sm(self.target, 32 * tiling.warps, registers, self.shared_bytes)
 
     @property
     def grid(self) -> int:
@@ -108,5 +115,4 @@ class Plan:
         values |= {name: getattr(self, name) for name in ("slices", "tiles", "tiles_n", "blocks_per_sm")}
         values |= dict(zip(("patch_d", "patch_h", "patch_w"), self.patch, strict=True))
         shape = [stride_fields(self.problem.strides("x")), product.fields(), [axis.fields() for axis in product.window]]
-        lines = [f"constexpr int {name.upper()} = {int(value)};" for name, value in values.items()]
-        return "\n".join([*lines, f"#define Fed {product.dtype}", f"#define SHAPE {initializer(shape)}", ""])
+        return constants(values, {"Fed": product.dtype, "SHAPE": initializer(shape)})

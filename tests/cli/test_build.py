@@ -8,7 +8,20 @@ from convprof.shipped import KERNELS_DIR
 from tests.faulty.expected import FAULTY, PROBLEM
 from tests.sample_kernels import EXAMPLES
 
-SOME_OF_EDGE = ["edge", "--match", "dense.tails*", "--match", "primes*", "--match", "fp8*", "--match", "stem"]
+SOME_OF_EDGE = [
+    "edge",
+    "--match",
+    "dense.tails*",
+    "--match",
+    "primes*",
+    "--match",
+    "fp8*",
+    "--match",
+    "stem",
+    "--match",
+    "multiplier*",
+]
+NARROW_GROUPS = "name=primes-grouped c=12 k=24 groups=3 size=9 filter=3 op=all"
 
 
 def compiled_built_ins():
@@ -21,7 +34,9 @@ def compiled_built_ins():
 
 @pytest.mark.parametrize(("kernel", "arch"), list(compiled_built_ins()))
 def test_every_built_in_compiles_for_each_architecture_that_it_claims(cli, kernel, arch):
-    result = cli("build", *SOME_OF_EDGE, "--kernel", kernel, "--arch", arch, "--tune", "off", "--format", "json")
+    result = cli(
+        "build", NARROW_GROUPS, *SOME_OF_EDGE, "--kernel", kernel, "--arch", arch, "--tune", "off", "--format", "json"
+    )
     assert result.exit_code == 0, result.stderr
     assert {row["kernel"] for row in result.rows} == {kernel}
 

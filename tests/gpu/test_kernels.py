@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.random_problems import random_problems, wide_problems
+from tests.random_problems import depthwise_problems, grouped_problems, random_problems, wide_problems
 
 pytestmark = pytest.mark.gpu
 
@@ -96,8 +96,8 @@ def test_mma_takes_random_problems(run_cases, op, shapes):
     assert (troubles(result), result.exit_code) == ([], 0)
 
 
-@pytest.mark.parametrize("kernel", ["hopper", "mma"])
-def test_tensor_core_kernels_pass_tiny_and_awkward_problems(run_cases, kernel):
+@pytest.mark.parametrize("kernel", ["hopper", "mma", "depthwise", "grouped"])
+def test_fast_kernels_pass_tiny_and_awkward_problems(run_cases, kernel):
     result = run_cases(
         "edge", "fused", *random_problems(seed=5, count=40), "--kernel", kernel, "--tune", "off", "--check-only"
     )
@@ -108,6 +108,21 @@ def test_stem_takes_random_problems(run_cases):
     problems = wide_problems(4, 16, images=(1, 3, 90), op="fprop", groups=1, c=[1, 2, 3, 3, 4, 7])
     result = run_cases(*problems, "--kernel", "stem", "--check-only")
     assert (failures(result), result.exit_code) == ([], 0)
+
+
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+def test_depthwise_takes_random_problems(run_cases, op):
+    result = run_cases(*depthwise_problems(6, 20, images=(1, 3, 70), op=op), "--kernel", "depthwise", "--check-only")
+    assert (troubles(result), result.exit_code) == ([], 0)
+    assert {case["config"]["method"] for case in result.cases} == {"cores", "bands"}
+    assert {case["config"].get("stages") for case in result.cases} >= {0, 1}
+
+
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+def test_grouped_takes_random_problems(run_cases, op):
+    result = run_cases(*grouped_problems(7, 12, images=(1, 3, 70), op=op), "--kernel", "grouped", "--check-only")
+    assert failures(result) == []
+    assert len({case["name"] for case in result.cases if case["status"] == "ok"}) >= 10
 
 
 def test_cudnn_runs_all_three_ops(run_cases):
@@ -148,12 +163,26 @@ def test_tensors_of_over_two_billion_elements(run_cases, hopper):
         ("mma", ["edge"]),
         ("mma", ["fused", *wide_problems(3, 8)]),
         ("stem", ["edge", *wide_problems(4, 8, op="fprop", groups=1, c=[1, 3, 4])]),
+        ("depthwise", ["edge", "fused", *depthwise_problems(6, 10, images=(1, 3, 70))]),
+        ("grouped", grouped_problems(7, 6, images=(1, 3, 70))),
     ],
-    ids=["direct", "hopper-edge", "hopper-fused", "mma-edge", "mma-fused", "stem"],
+    ids=["direct", "hopper-edge", "hopper-fused", "mma-edge", "mma-fused", "stem", "depthwise", "grouped"],
 )
 def test_memcheck_is_clean(kernel, sources, tmp_path, hopper):
     run = ["run", *sources, "--kernel", kernel, "--check-only", "-o", tmp_path / "run.jsonl"]
-    names = ("hopper_", "mma_", "stem_", "pack_", "add_parts", "tiled", "single", "reduce", "fold_scales")
+    names = (
+        "hopper_",
+        "mma_",
+        "stem_",
+        "depthwise_",
+        "grouped_",
+        "pack_",
+        "add_",
+        "tiled",
+        "single",
+        "reduce",
+        "fold_scales",
+    )
     ours = [f"--kernel-name=kns={name}" for name in names]
     sanitizer = ["compute-sanitizer", "--target-processes=all", "--report-api-errors=no", "--error-exitcode=9", *ours]
     done = subprocess.run(

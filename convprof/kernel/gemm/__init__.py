@@ -1,24 +1,39 @@
-"""A convolution as a matrix product: what the tensor-core kernels share on the host."""
+"""What the built-in CUDA kernels share on the host: convolutions as matrix products, and boxes of tensors."""
 
-from convprof.kernel.gemm.passes import Parts, Passes
-from convprof.kernel.gemm.product import Axis, Product, alignment, stride_fields
-from convprof.kernel.gemm.structs import Divisor, Fields, Wide, initializer, packed, round_up
+from convprof.kernel.gemm.boxes import Box, Side, five
+from convprof.kernel.gemm.occupancy import blocks_per_sm, even_shares, overlapped
+from convprof.kernel.gemm.passes import Parts, Passes, filter_fields
+from convprof.kernel.gemm.product import Axis, Product, Rows, alignment, stride_fields
+from convprof.kernel.gemm.slices import adder, compile_adder, slices_bytes
+from convprof.kernel.gemm.structs import Divisor, Fields, Wide, constants, initializer, packed, round_up
 from convprof.kernel.gemm.tensor_cores import OPTIONS, fed_type, unmet_tensor_core_need
 
 __all__ = [
     "OPTIONS",
     "Axis",
+    "Box",
     "Divisor",
     "Fields",
     "Parts",
     "Passes",
     "Product",
+    "Rows",
+    "Side",
     "Wide",
+    "adder",
     "alignment",
+    "blocks_per_sm",
+    "compile_adder",
+    "constants",
+    "even_shares",
     "fed_type",
+    "filter_fields",
+    "five",
     "initializer",
+    "overlapped",
     "packed",
     "round_up",
+    "slices_bytes",
     "stride_fields",
     "unmet_tensor_core_need",
 ]

@@ -15,6 +15,7 @@ from convprof.kernel.filter_scale import build_scaled
 from convprof.kernel.gemm.product import VECTOR_BYTES, Axis, Product, Rows, stride_fields
 from convprof.kernel.gemm.structs import Divisor, Fields, initializer, packed, round_up
 from convprof.problems.elements import ELEMENTS
+from convprof.problems.problem import Problem
 from convprof.shipped import INCLUDE_DIR
 
 _THREADS = 256
@@ -61,7 +62,7 @@ class Parts:
         groups, chunks = product.problem.groups, ceil(product.source.width / self.chunk)
         sizes = (self.tile_rows, self.tile_columns, self.tiles_down, self.tiles_across, self.chunk, self.inner_taps)
         counts = (self.steps, self.blocks, self.tiles(groups), *self.lines(product))
-        return [_filter_fields(product), [Divisor(each) for each in (*sizes, chunks, *counts)], self.most(groups)]
+        return [filter_fields(product), [Divisor(each) for each in (*sizes, chunks, *counts)], self.most(groups)]
 
 
 @dataclass(frozen=True)
@@ -73,19 +74,19 @@ class Passes:
     compiles_shapes: bool = True
     parts: Parts | None = None
     makes_copies: bool = True  # False for a kernel that reads any source itself
+    packs_filters: bool = True  # False for one that prepares them itself
 
     @property
     def _inputs(self) -> dict[str, Rows]:
-        return {"a": self.product.source} | ({"b": self.product.gradient} if self.parts else {})
+        return {"a": self.product.source} | ({"b": self.product.gradient} if self.product.problem.op == "wgrad" else {})
 
     @property
     def _copied(self) -> dict[str, Rows]:
         return {name: rows for name, rows in self._inputs.items() if rows.is_copied and self.makes_copies}
 
     @property
-    def starts_early(self) -> bool:
-        """For `launcher`."""
-        return self.target.capability >= 90
+    def _filter_bytes(self) -> int:
+        return self.packs_filters * self.product.filter_bytes
 
     @property
     def _sums(self) -> int:
@@ -102,16 +103,18 @@ class Passes:
     def _most_parts(self) -> int:
         return self.parts.most(self.product.problem.groups) if self.parts else 1
 
-    def built(self, state: object, binary: Binary, shared_bytes: int) -> Built:
-        product, problem = self.product, self.product.problem
-        binaries = [binary, *(self._compile_copy(rows) for rows in self._copied.values())]
-        workspace = sum(round_up(rows.copy_bytes, _ALIGNMENT) for rows in self._copied.values())
+    def built(self, own: Built, problem: Problem) -> Built:
+        """Adds to what the kernel itself needs. Its first binary stays the first, and its others follow ours."""
+        binaries = [own.binaries[0], *(self._compile_copy(rows) for rows in self._copied.values())]
+        workspace = own.workspace_bytes + sum(round_up(rows.copy_bytes, _ALIGNMENT) for rows in self._copied.values())
         if self._adds_parts:
             binaries.append(compile_cuda(INCLUDE_DIR / "add_parts.cu", self.target, headers=types_header(problem)))
             workspace += self._most_parts * self._sums * 4
-        if product.filter_bytes:
+        if self._filter_bytes:
             binaries.append(compile_cuda(INCLUDE_DIR / "pack_filters.cu", self.target, defines=self._types))
-        return build_scaled(Built(state, binaries, workspace, product.filter_bytes, shared_bytes), problem, self.target)
+        prepared = own.prepared_bytes + self._filter_bytes
+        whole = Built(own.state, [*binaries, *own.binaries[1:]], workspace, prepared, own.shared_bytes)
+        return build_scaled(whole, problem, self.target)
 
     def bound(self, built: Built, operands: Operands, multiply: Callable[[Operands], Launch]) -> Bound:
         """`multiply` gets the copies in place of the caller's tensors, and the room for parts as its workspace."""
@@ -121,9 +124,9 @@ class Passes:
             copy = Tensor(operands.workspace, rows.shape, rows.strides, rows.dtype, "cuda")
             rest = operands.workspace + round_up(rows.copy_bytes, _ALIGNMENT)
             operands = replace(operands, workspace=rest, **{name: copy, f"{name}_offset": None})  # type: ignore[arg-type]
-        if self.product.filter_bytes:
-            count = self.product.filter_bytes // ELEMENTS[self.product.dtype].bytes
-            arguments = [packed(_filter_fields(self.product)), _addresses(operands.b.pointer, operands.prepared, count)]
+        if self._filter_bytes:
+            count = self._filter_bytes // ELEMENTS[self.product.dtype].bytes
+            arguments = [packed(filter_fields(self.product)), _addresses(operands.b.pointer, operands.prepared, count)]
             prepare = launcher(next(binaries), "pack_filters", ceil(count / _THREADS), _THREADS, arguments)
             operands = replace(operands, b=replace(operands.b, pointer=operands.prepared))
         launches.append(multiply(operands))
@@ -153,7 +156,9 @@ class Passes:
         enough = rows.problem.n * copy.threads // (_COPYING_THREADS_PER_SM * self.target.sm_count)
         images = max(1, min(enough, _MOST_IMAGES_A_THREAD // copy.pixels))
         grid = (ceil(copy.threads / _THREADS), min(ceil(rows.problem.n / images), _MOST_GRID_Y))
-        return launcher(binary, "pack_rows", grid, _THREADS, [packed(copy.fields()), pointers], early=self.starts_early)
+        return launcher(
+            binary, "pack_rows", grid, _THREADS, [packed(copy.fields()), pointers], early=self.target.starts_early
+        )
 
     def _add_parts(self, binary: Binary, operands: Operands) -> Launch:
         assert self.parts
@@ -164,7 +169,7 @@ class Passes:
         pointers = _addresses(operands.workspace, operands.out.pointer)
         arguments = [packed(self.parts.fields(self.product)), pointers, struct.pack("i", lanes)]
         return launcher(
-            binary, "add_parts", ceil(quads * lanes / _THREADS), _THREADS, arguments, early=self.starts_early
+            binary, "add_parts", ceil(quads * lanes / _THREADS), _THREADS, arguments, early=self.target.starts_early
         )
 
 
@@ -213,7 +218,7 @@ class _Copy:
         return [stride_fields(problem.strides(rows.tensor)), [axis.fields() for axis in axes], sizes]
 
 
-def _filter_fields(product: Product) -> Fields:
+def filter_fields(product: Product) -> Fields:
     """`Filters` in kernels/include/filters.cuh."""
     problem, source = product.problem, product.source
     k, c, *spatial = problem.strides("w")

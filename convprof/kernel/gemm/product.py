@@ -124,6 +124,7 @@ class Product:
     width_bytes: int = VECTOR_BYTES  # a group's channels are padded to a multiple of this
     copies_moving: bool = False  # a tensor with a device offset is copied
     row_length: int = 0  # rows along the innermost axis, if there are to be more than it has outputs
+    tile_width: int = 0  # of a tile that is a box of pixels, and not a run of rows
     merges_phases: bool = False  # they lie side by side in the columns, and each takes every tap
     is_planar: bool = False  # a channels-first source is read in place, with its pixels as one axis
 
@@ -213,6 +214,8 @@ class Product:
         p, most, inner = self.problem, max(1, VECTOR_BYTES // ELEMENTS[self.problem.out_dtype].bytes), self.axes[2]
         if p.channels_last:
             return gcd(most, alignment(p, self.out_tensor))
+        if self.tile_width:
+            most = gcd(most, self.tile_width, inner.out_size)
         if self.out_is_dense:
             return gcd(most, prod(axis.out_size for axis in self.axes))
         outer = p.strides(self.out_tensor)[: 2 if self.is_planar else -1]

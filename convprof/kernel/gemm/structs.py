@@ -1,7 +1,7 @@
 """Nested lists of numbers as a C struct: the bytes of an argument, or the text of a constant."""
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -45,6 +45,12 @@ def _format(fields: Fields) -> str:
 
 def initializer(fields: Fields) -> str:
     return "{" + ", ".join(f"{value}{'u' * (code == 'I')}" for code, value in _scalars(fields)) + "}"
+
+
+def constants(values: Mapping[str, int], macros: Mapping[str, object]) -> str:
+    """The text of a header. The names of `values` are put in capitals."""
+    lines = [f"constexpr int {name.upper()} = {int(value)};\n" for name, value in values.items()]
+    return "".join([*lines, *(f"#define {name} {text}\n" for name, text in macros.items())])
 
 
 def round_up(value: int, multiple: int) -> int:

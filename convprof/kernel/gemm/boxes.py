@@ -1,0 +1,67 @@
+"""A block's part of a tensor, and where it lies in shared memory. kernels/include/box.cuh moves it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import gcd, prod
+
+from convprof.kernel.gemm.structs import Wide, initializer
+from convprof.problems.problem import Axes
+
+
+@dataclass(frozen=True, slots=True)
+class Side:
+    axis: int  # of n, c, d, h, w
+    size: int  # of the tensor
+    stride: int
+    extent: int  # of the box
+    pitch: int  # in shared memory
+    start_multiple: int  # of every block's first coordinate; 0 if that is 0
+    scale: int = 1  # of the coordinate, once inner sides are merged into this one
+
+
+def five(values: Axes, absent: int) -> Axes:
+    """A shape or strides, with three spatial axes."""
+    return (*values[:2], *[absent] * (5 - len(values)), *values[2:])
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    sides: tuple[Side, ...]  # in the order of the tensor's memory
+    run: int  # elements in one access
+
+    @classmethod
+    def of(cls, sides: Sequence[Side], channels_last: bool, element_bytes: int, offset: int = 0) -> "Box":
+        """`offset` is that of the tensor from an aligned address, in elements."""
+        ordered = [sides[axis] for axis in ((0, 2, 3, 4, 1) if channels_last else range(5))]
+        while len(ordered) > 1 and _can_merge(*ordered[-2:]):
+            inner, outer = ordered.pop(), ordered.pop()
+            scaled = (outer.size, outer.extent, outer.start_multiple, 1)
+            size, extent, multiple, scale = (each * inner.size for each in scaled)
+            ordered.append(
+                replace(inner, axis=outer.axis, size=size, extent=extent, start_multiple=multiple, scale=scale)
+            )
+        *outers, inner = ordered
+        run = gcd(max(1, 16 // element_bytes), offset, inner.size, inner.extent, inner.start_multiple)
+        for side in outers:
+            run = gcd(run, side.stride * (side.size > 1), side.pitch * (side.extent > 1 and inner.pitch == 1))
+        return cls(tuple(ordered), run)
+
+    @property
+    def accesses(self) -> int:
+        return prod(side.extent for side in self.sides) // self.run
+
+    def text(self, name: str, threads: int) -> str:
+        """A type with this box. Threads spread over its innermost sides until half are busy, and loop over the rest."""
+        sides = [*[Side(0, 1, 0, 1, 0, 0, scale=0)] * (5 - len(self.sides)), *self.sides]
+        spread = next((a for a in range(4, 0, -1) if prod(s.extent for s in sides[a:]) >= self.run * threads // 2), 0)
+        fields = [[Wide(s.stride), s.axis, s.scale, s.extent, s.size, s.pitch] for s in sides]
+        value = initializer([fields, spread, self.run])
+        return f"struct {name} {{ __device__ static constexpr Box box() {{ return {value}; }} }};\n"
+
+
+def _can_merge(outer: Side, inner: Side) -> bool:
+    is_whole = inner.extent == inner.size and not inner.start_multiple and inner.pitch == 1
+    is_dense = outer.size == 1 or outer.stride == inner.size
+    return (
+        is_whole and is_dense and (outer.extent == 1 or outer.pitch == inner.size) and outer.size * inner.size < 2**30
+    )

@@ -1,0 +1,26 @@
+"""The arithmetic of dividing work among blocks, and of guessing their time."""
+
+from collections.abc import Iterable
+from math import ceil
+
+from convprof.devices.target import Target
+
+_REGISTERS_PER_QUARTER = 16_384  # of an SM; a warp's all lie in one
+_RESERVED_BYTES = 1024  # of shared memory, for each block
+_MOST_WARPS, _MOST_BLOCKS = 32, 16  # that every architecture's SM holds
+
+
+def blocks_per_sm(target: Target, threads: int, registers: int, shared_bytes: int) -> int:
+    warps = min(_MOST_WARPS, 4 * (_REGISTERS_PER_QUARTER // (32 * registers)))
+    by_memory = (target.shared_bytes + _RESERVED_BYTES) // (shared_bytes + _RESERVED_BYTES)
+    return max(1, min(warps // ceil(threads / 32), by_memory, _MOST_BLOCKS))
+
+
+def even_shares(units: int, limits: Iterable[int]) -> set[int]:
+    """For each limit, the least share that needs no more shares than the limit does."""
+    return {ceil(units / ceil(units / max(1, limit))) for limit in limits}
+
+
+def overlapped(*clocks: float, power: int = 3) -> float:
+    """A little over the longest of things that happen at once."""
+    return float(sum(each**power for each in clocks) ** (1 / power))

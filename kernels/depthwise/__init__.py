@@ -1,0 +1,90 @@
+"""Depthwise convolutions of any rank and filter, native in both layouts, with the shape compiled in."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import lru_cache
+
+from convprof.kernel import (
+    Bound,
+    Built,
+    Config,
+    Operands,
+    Problem,
+    Target,
+    bind_scaled,
+    build_scaled,
+    compile_cuda,
+    in_order,
+    launcher,
+    types_header,
+)
+from convprof.kernel.gemm import OPTIONS, adder, compile_adder, slices_bytes
+
+from .bands import Bands, BandsPlan
+from .blocks import Blocks, arguments, shape_of
+from .candidates import on_bands, on_cores
+from .cores import Cores, CoresPlan
+from .costs import estimate_clocks
+
+DEVICE = "cuda"
+FEATURES = ("epilogue", "view", "filter_scale")
+DETERMINISTIC = True
+QUICK_CONFIGS = 8
+ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
+
+_DTYPES = ("fp32", "tf32", "fp16", "bf16")
+_MOST_CONFIGS = 32
+_REPEAT_PENALTY = 1.04  # for each better config of the same kind: the model tells those apart least well
+_LONGEST_AXIS = 2**30
+
+
+@lru_cache(maxsize=64)
+def configs(problem: Problem, target: Target) -> Sequence[Config] | str:
+    if problem.groups != problem.c or (problem.groups == 1 and problem.k > 1):
+        return "takes only depthwise problems and single-channel images"
+    if problem.dtype not in _DTYPES:
+        return f"needs inputs of one of {', '.join(_DTYPES)} (got {problem.dtype}); direct takes this problem"
+    shape = shape_of(problem)
+    if any(abs(walk.origin) + walk.out * walk.stride + walk.reach + walk.size > _LONGEST_AXIS for walk in shape.walks):
+        return "needs padded axes shorter than 2^30; direct takes this problem"
+    plans: list[CoresPlan | BandsPlan] = [*on_cores(shape, target), *dict.fromkeys(on_bands(shape, target))]
+    offered = [{"method": plan.name} | asdict(plan.config) for plan in _ranked(plans)[:_MOST_CONFIGS]]
+    return offered or "needs fewer than 2^31 blocks; direct takes this problem"
+
+
+def _ranked(plans: list[CoresPlan | BandsPlan]) -> list[CoresPlan | BandsPlan]:
+    seen: Counter[object] = Counter()
+    scored = []
+    for clocks, plan in sorted(((estimate_clocks(plan), plan) for plan in plans), key=lambda pair: pair[0]):
+        kind = (plan.config.thread, plan.config.stages) if isinstance(plan, CoresPlan) else plan.tile[1]
+        scored.append((clocks * _REPEAT_PENALTY ** seen[kind], plan))
+        seen[kind] += 1
+    return [plan for _, plan in sorted(scored, key=lambda pair: pair[0])]
+
+
+def plan_of(problem: Problem, config: Config, target: Target) -> CoresPlan | BandsPlan:
+    values = {key: tuple(value) if isinstance(value, list) else value for key, value in config.items()}
+    if values.pop("method") == "bands":
+        return BandsPlan(shape_of(problem), target, Bands(**values))  # type: ignore[arg-type]
+    return CoresPlan(shape_of(problem), target, Cores(**values))  # type: ignore[arg-type]
+
+
+def build(problem: Problem, config: Config, target: Target) -> Built:
+    plan = plan_of(problem, config, target)
+    headers = {"constants.cuh": plan.header(), **types_header(problem)}
+    binaries, workspace = [compile_cuda(plan.source, target, headers=headers, options=OPTIONS)], 0
+    if problem.op == "wgrad":
+        binaries.append(compile_adder(problem, target))
+        workspace = slices_bytes(problem, plan.slices)
+    return build_scaled(Built(plan, binaries, workspace, shared_bytes=plan.shared_bytes), problem, target)
+
+
+@bind_scaled
+def bind(built: Built, operands: Operands) -> Bound:
+    plan: Blocks = built.state
+    how = (plan.grid, plan.threads, [arguments(operands)], plan.shared_bytes, plan.target.starts_early)
+    launches = [launcher(built.binaries[0], plan.function, *how)]
+    if plan.shape.is_wgrad:
+        launches.append(adder(built.binaries[1], operands, plan.slices, plan.target))
+    return Bound(in_order(launches))

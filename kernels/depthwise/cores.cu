@@ -1,0 +1,83 @@
+// Depthwise fprop and dgrad on CUDA cores. A block computes one tile.
+#include "window.cuh"
+
+constexpr int PADDED_H = CHUNKS_H * CHUNK_H, PADDED_W = CHUNKS_W * CHUNK_W;
+constexpr int FED_FILTERS = FLIPPED ? MULTIPLIER : 1;  // that feed one output channel
+
+INLINE float weight(const In* filters, int filter, int t, int r, int s) {
+  const int tap = (t * H.taps + r) * W.taps + s;
+  const bool exists = filter < CHANNELS * FED_FILTERS && r < H.taps && s < W.taps;
+  return widen(load_if<In, 1>(exists, filters + i64(filter) * TAPS + (FLIPPED ? TAPS - 1 - tap : tap)).at[0]);
+}
+
+INLINE void stage_weights(const In* filters, int first_filter, float* weights) {
+  constexpr int PADDED = D.taps * PADDED_H * PADDED_W;
+#pragma unroll 8
+  for (int first = 0; first < SLAB * PADDED; first += THREADS) {
+    const u32 i = first + threadIdx.x, tap = i % PADDED;
+    const float value = weight(filters, first_filter + i / PADDED, tap / (PADDED_H * PADDED_W), tap / PADDED_W % PADDED_H, tap % PADDED_W);
+    if (i < SLAB * PADDED) weights[i / PADDED * WEIGHT_CHANNEL_PITCH + tap * WEIGHT_TAP_PITCH] = value;
+  }
+}
+
+// `to` is where the thread's first output goes.
+INLINE void store(const Operands& operands, const Start& first, const float (&sums)[ROWS][COLUMNS][VECTOR], Out* to) {
+  constexpr Strides strides = OUT_STRIDES;
+  constexpr int COUNT = OUT_RUN * VECTOR;
+  Math biases[COUNT];
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) biases[i] = bias_of(operands, first.at[1] + i % VECTOR);
+#pragma unroll
+  for (int row = 0; row < ROWS; row++)
+#pragma unroll
+    for (int column = 0; column < COLUMNS; column += OUT_RUN) {
+      float run[COUNT];
+      Math residuals[COUNT];
+#pragma unroll
+      for (int i = 0; i < COUNT; i++) {
+        run[i] = sums[row][column + i / VECTOR][i % VECTOR];
+        residuals[i] = residual_at(operands, first + Start{{0, i % VECTOR, 0, row, column + i / VECTOR}});
+      }
+      const bool exists = (H.out % ROWS == 0 || first.at[3] + row < H.out) && (W.out % COLUMNS == 0 || first.at[4] + column < W.out);
+      if (exists) store_whole(to + row * strides.axis[1] + column * strides.axis[2], finished(run, biases, residuals));
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) depthwise_cores(const __grid_constant__ Operands operands) {
+  extern __shared__ __align__(128) char memory[];
+  const Start block = my_first_output(), mine = my_output(), first = block + mine, from = STAGED ? mine : first;
+  float* weights = reinterpret_cast<float*>(memory + WEIGHTS_AT);
+  wait_for_last_kernel();
+  const In* source = moved(operands.source, operands.source_offset);
+#if STAGED
+  load_box<SourceBox, THREADS>(source, reinterpret_cast<In*>(memory), patch_start(block));
+  stage_weights(operands.other, block.at[1], weights);
+  finish_loads();
+  source = reinterpret_cast<In*>(memory);
+#endif
+
+  Out* out = moved(operands.out, operands.out_offset);
+  Out* staged = reinterpret_cast<Out*>(memory + OUT_AT);
+  if (is_output(first)) {
+    float sums[ROWS][COLUMNS][VECTOR] = {};
+#pragma unroll 1
+    for (u32 i = 0; i < FED_FILTERS * D.taps * CHUNKS_H * CHUNKS_W; i++) {
+      const int left = i % CHUNKS_W * CHUNK_W, top = i / CHUNKS_W % CHUNKS_H * CHUNK_H, t = i / (CHUNKS_W * CHUNKS_H) % D.taps;
+      const int filter = from.at[1] * FED_FILTERS + i / (CHUNKS_W * CHUNKS_H * D.taps);
+      const float* chunk = weights + filter * WEIGHT_CHANNEL_PITCH + ((t * PADDED_H + top) * PADDED_W + left) * WEIGHT_TAP_PITCH;
+      const In* image = source + offset_of(SOURCE_STRIDES, {{from.at[0], FLIPPED ? filter : filter / MULTIPLIER}});
+      for_each_product(image, from, t, top, left, [&](const float (&input)[VECTOR], int row, int column, int r, int s) {
+        Vector<float, VECTOR> w;
+        if constexpr (STAGED) w = load_if<float, VECTOR>(true, chunk + (r * PADDED_W + s) * WEIGHT_TAP_PITCH);
+#pragma unroll
+        for (int v = 0; v < VECTOR; v++)
+          sums[row][column][v] += input[v] * (STAGED ? w.at[v] : weight(operands.other, filter + v, t, top + r, left + s));
+      });
+    }
+    store(operands, first, sums, STAGES_OUT ? staged + offset_of(OUT_STRIDES, mine) : out + offset_of(OUT_STRIDES, first));
+  }
+#if STAGES_OUT
+  __syncthreads();
+  store_box<OutBox, THREADS>(out, staged, block);
+#endif
+}

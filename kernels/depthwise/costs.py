@@ -1,0 +1,134 @@
+"""A model of a plan's time, in clocks. Its rates are fitted to an H100."""
+
+from collections import Counter
+from functools import lru_cache
+from math import ceil, gcd, prod
+from typing import NamedTuple
+
+from convprof.kernel.gemm import Box, overlapped
+
+from .bands import BandsPlan
+from .blocks import Blocks
+from .cores import CoresPlan
+
+_MEMORY_RATE = 12.5  # bytes a clock and SM
+_FETCH_RATE = 45
+_HALO_SHARE = 0.15  # of the bytes read twice, which cost as much as any
+_SEGMENT_CLOCKS = 0.4  # for each run of neighbouring bytes
+_LATENCY_CLOCKS = 1800
+_IN_PLACE_LATENCY_CLOCKS = 250  # for each row read
+_ISSUE_CLOCKS = 0.3  # for an instruction of a warp
+_LONE_ISSUE_CLOCKS = 1.6  # when nothing hides its latency
+_SHARED_CLOCKS = 1.1
+_ACCESS_CLOCKS = 4  # for copying one run of a box, by a warp
+_MMA_CLOCKS = 2.0
+_LEAVING_CLOCKS = 8  # for each sum of a wgrad's warp
+_SLICE_RATE = 1500
+
+
+class _Turn(NamedTuple):
+    """What a block does at one place."""
+
+    instructions: float  # of all its warps
+    shared: float  # passes through shared memory or L1
+    tensor: float
+    source_bytes: float
+    waits: float
+
+
+def estimate_clocks(plan: CoresPlan | BandsPlan) -> float:
+    shape, sms, warps = plan.shape, plan.target.sm_count, ceil(plan.threads / 32)
+    turn = _on_cores(plan) if isinstance(plan, CoresPlan) else _on_bands(plan)
+    copies = sum(_copy_clocks(box) for box in plan.boxes.values())
+    chunks = plan.chunks if shape.is_wgrad else 1
+    needed, out = shape.problem.bytes / (plan.places * plan.slabs), prod(plan.tile) * shape.out_bytes
+    moved = turn.source_bytes + out
+    memory = (needed / chunks + _HALO_SHARE * max(0, moved - needed)) / _MEMORY_RATE + _segments(
+        plan, moved
+    ) * _SEGMENT_CLOCKS
+    busy = overlapped(turn.instructions * _ISSUE_CLOCKS + copies, turn.shared * _SHARED_CLOCKS, turn.tensor)
+    alone = turn.waits + moved / _FETCH_RATE + max(busy, (turn.instructions + 4 * copies) / warps * _LONE_ISSUE_CLOCKS)
+    turns, blocks = ceil(plan.places / plan.slices) if shape.is_wgrad else 1, ceil(plan.grid / sms)
+    each = overlapped(busy, memory, moved / _FETCH_RATE, alone / min(blocks, plan.blocks_per_sm))
+    total = blocks * turns * each + _LATENCY_CLOCKS + min(busy, memory) * min(blocks, plan.blocks_per_sm) / 2
+    if not shape.is_wgrad:
+        return total
+    sums = plan.work.chunk_h * plan.work.chunk_w * plan.config.thread[0] if isinstance(plan, CoresPlan) else 0
+    slices = 4 * plan.slices * shape.channels * shape.problem.taps
+    return total + blocks * warps * sums * _LEAVING_CLOCKS / 4 + slices / _SLICE_RATE
+
+
+def _segments(plan: Blocks, moved: float) -> float:
+    shape = plan.shape
+    if not shape.channels_last:
+        return moved / (plan.tile[4] * shape.source_bytes) * (plan.walks[2].tiles > 1)
+    length = plan.tile[1] * shape.source_bytes
+    return moved / length * (plan.slabs > 1) * (1 + 2 * (length % 64 > 0) + 2 * (length % 32 > 0))
+
+
+def _copy_clocks(box: Box) -> float:
+    scatters = box.run * (box.sides[-1].pitch != 1)
+    return box.accesses / 32 * (_ACCESS_CLOCKS + scatters)
+
+
+def _on_cores(plan: CoresPlan) -> _Turn:
+    shape, work, stages, (vector, rows, columns) = plan.shape, plan.work, plan.config.stages, plan.config.thread
+    chunks, warps = 1 if shape.is_wgrad else plan.chunks, ceil(plan.threads / 32)
+    loads = work.rows * min(
+        work.columns, ceil((work.width - 1) / plan.source_run) + (plan.source_run == 1 or columns < plan.walks[2].out)
+    )
+    weights = 0 if shape.is_wgrad else work.chunk_h * work.chunk_w * (1 if stages else 4 * vector)
+    widening = work.rows * work.columns * vector * (shape.source_bytes < 4)
+    stores = rows * columns / plan.out_run
+    instructions = chunks * (work.products * vector + loads * (1.5 if stages else 3) + weights + widening + 20)
+    instructions += 2 * stores + rows * columns * vector * (1 if shape.is_wgrad else 0.5) + 80
+    staged_weights = (stages and not shape.is_wgrad) * plan.tile[1] * shape.problem.taps / 2
+    access = plan.source_run * vector * shape.source_bytes
+    lanes = (plan.tile[1] // vector, plan.tile[4] // columns, plan.tile[3] // rows)
+    (_, h, w), (_, channel, _, row, column) = plan.walks, plan.source_strides
+    steps = (vector * channel, columns * w.stride // w.divisor * column, rows * h.stride // h.divisor * row)
+    order = (0, 1, 2) if shape.channels_last else (1, 2, 0)
+    passes = _passes(access, tuple((lanes[i], steps[i] * shape.source_bytes % 4096) for i in order))
+    passes *= 1 if stages else 2
+    shared = chunks * (loads * passes + weights * vector) + stores * max(1, plan.out_run * vector * shape.out_bytes / 2)
+    if stages:
+        source, waits = float(prod(plan.source_extents)), _LATENCY_CLOCKS * (stages == 1)
+    else:
+        source = plan.threads * vector * work.rows * work.columns * chunks / 2
+        waits = _LATENCY_CLOCKS + chunks * work.rows * _IN_PLACE_LATENCY_CLOCKS
+    return _Turn(warps * instructions + staged_weights, warps * shared, 0, source * shape.source_bytes, waits)
+
+
+@lru_cache(maxsize=8192)
+def _passes(access_bytes: int, digits: tuple[tuple[int, int], ...]) -> float:
+    """Through the banks, for a warp's load. Its lanes count in these digits: how many, and bytes apart."""
+    together, width = 128 // max(4, access_bytes), max(4, access_bytes)
+    places = set()
+    for lane in range(together):
+        address = 0
+        for count, step in digits:
+            lane, digit = divmod(lane, count)
+            address += digit * (step or 4096)
+        places.add(address // width)
+    return 32 / together * max(Counter(place % together for place in places).values())
+
+
+def _on_bands(plan: BandsPlan) -> _Turn:
+    shape, taps, slab = plan.shape, plan.walks[1].taps, plan.tile[1]
+    steps = slab * taps * ceil(plan.tile[0] * plan.tile[3] / 16)
+    met = sum(len(range(max(j, plan.held.start), min(j + plan.band, plan.held.stop))) for j in range(plan.blocks))
+    others = 2 * plan.blocks if shape.is_wgrad else 2 * plan.band
+    instructions = steps * (1.5 * met + len(plan.held) / 2 + others + 12) + slab * taps * (
+        40 if shape.is_wgrad else 5 * plan.band
+    )
+    instructions += steps / taps * (4 * plan.blocks + 40)
+    shared = steps * (2 * len(plan.held) + others) + (prod(plan.source_extents) + prod(plan.tile)) / 32
+    # Less than a sector of each pixel is fetched as a whole one.
+    sectors = 32 / gcd(32, 2 * slab) if shape.channels_last else 1
+    return _Turn(
+        instructions,
+        shared,
+        steps * met / 2 * _MMA_CLOCKS,
+        2 * prod(plan.source_extents) * sectors**0.5,
+        _LATENCY_CLOCKS,
+    )

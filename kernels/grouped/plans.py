@@ -1,0 +1,138 @@
+"""What a config means for a problem."""
+
+import struct
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil, gcd, prod
+from pathlib import Path
+
+from convprof.kernel import ELEMENTS, Binary, Launch, Operands, launcher
+
+from .tiles import Tiles, blocks_met, group_sides, pitches_of
+
+
+@dataclass(frozen=True)
+class Gather(Tiles):
+    """grouped.cu explains the terms."""
+
+    bands: int
+
+    source = Path(__file__).with_name("grouped.cu")
+
+    @property
+    def warps(self) -> int:
+        return ceil(prod(self.tile) / (16 * self.bands))
+
+    @property
+    def registers(self) -> int:
+        return self.bands * (self.slab // 2 + 8) + 40
+
+    @cached_property
+    def unit(self) -> tuple[int, int]:
+        columns = max(8, gcd(group_sides(self.problem)[1], self.slab, 32))
+        return columns, blocks_met(self.problem, columns)
+
+    @property
+    def slices(self) -> int:
+        return ceil(self.product.taps * self.unit[1] / 2)
+
+    @property
+    def slab_filter_bytes(self) -> int:
+        return self.slab * self.slices * 32
+
+    @property
+    def prepared_bytes(self) -> int:
+        return self.product.phases * self.slabs * self.slab_filter_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        staging = self.warps * (2048 * self.bands + 2048 // ELEMENTS[self.problem.out_dtype].bytes)
+        return max(self.patch_bytes + self.slab_filter_bytes, staging)
+
+    @property
+    def grid(self) -> int:
+        return self.tiles * self.product.phases * self.slabs
+
+    def header(self) -> str:
+        channels, each = group_sides(self.problem)
+        values = {
+            "bands": self.bands,
+            "runs": self.unit[0] // 8,
+            "blocks": self.unit[1],
+            "filters_at": self.patch_bytes,
+        }
+        values["is_even"] = self.slab % each == 0 and self.slab // each * channels % 8 == 0
+        return self.header_with(values, {})
+
+    def preparer(self, binary: Binary, operands: Operands) -> Launch:
+        pointers = [struct.pack("Q", address) for address in (operands.b.pointer, operands.prepared)]
+        return launcher(binary, "grouped_filters", self.prepared_bytes // 256, 128, pointers)
+
+    def launcher(self, binary: Binary, operands: Operands) -> Launch:
+        pointers = struct.pack("2Q", operands.a.pointer, operands.prepared)
+        pointers += operands.pointers("a_offset", "out", "bias", "residual", "out_offset")
+        how = (self.grid, 32 * self.warps, [pointers], self.shared_bytes, self.target.starts_early)
+        return launcher(binary, "grouped_gather", *how)
+
+
+@dataclass(frozen=True)
+class Wgrad(Tiles):
+    """wgrad.cu explains the terms."""
+
+    teams: int
+    stages: int
+
+    source = Path(__file__).with_name("wgrad.cu")
+    _MOST_WARP_TAPS = 9
+
+    @cached_property
+    def unit(self) -> tuple[int, int]:
+        return 16, 2 * ceil(blocks_met(self.problem, 16) / 2)
+
+    @property
+    def warps(self) -> int:
+        return self.slab // 16 * self.unit[1] // 2 * self.teams
+
+    @property
+    def rounds(self) -> int:
+        return ceil(self.product.taps / (self.teams * self._MOST_WARP_TAPS))
+
+    @property
+    def warp_taps(self) -> int:
+        return ceil(self.product.taps / (self.teams * self.rounds))
+
+    @property
+    def registers(self) -> int:
+        return 9 * self.warp_taps + 56
+
+    @property
+    def _gradient(self) -> tuple[int, ...]:
+        return self.tile[0], self.slab, 1, *self.tile[1:]
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.patch_bytes + 2 * self.tile[0] * pitches_of(self._gradient)[0]
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes + 2 * self.slab
+
+    @cached_property
+    def slices(self) -> int:
+        wanted = max(1, self.target.sm_count * min(2, self.blocks_per_sm) // (self.slabs * self.rounds))
+        return ceil(self.tiles / ceil(self.tiles / wanted))
+
+    @property
+    def grid(self) -> int:
+        return self.slabs * self.rounds * self.slices
+
+    def header(self) -> str:
+        values = {name: getattr(self, name) for name in ("stages", "stage_bytes", "slices", "warp_taps")}
+        values |= {"pairs": self.unit[1] // 2, "gradient_at": self.patch_bytes}
+        values["in_pairs"] = self.problem.channels_last and group_sides(self.problem)[0] % 2 == 0
+        return self.header_with(values, {"Gradient": (self.product.gradient, self._gradient)})
+
+    def launcher(self, binary: Binary, operands: Operands) -> Launch:
+        pointers = operands.pointers("a", "b", "a_offset", "b_offset") + struct.pack("Q", operands.workspace)
+        how = (self.grid, 32 * self.warps, [pointers], self.shared_bytes, self.target.starts_early)
+        return launcher(binary, "grouped_wgrad", *how)

@@ -1,0 +1,75 @@
+// wgrad with narrow groups: [filters] × [pixels] of dy times [pixels] × [channels] of x, for each tap.
+// A block takes one slab and one round of taps, at every SLICES-th tile, and leaves its sums in a slice of its own.
+// A warp takes 16 filters, two blocks of channels and WARP_TAPS taps.
+#include "tiles.cuh"
+
+constexpr int TEAMS = WARPS / (SLAB / 16 * PAIRS), ROUNDS = ceil_div(TAPS, TEAMS * WARP_TAPS);  // teams divide the taps
+
+struct Operands {
+  const In *x, *dy;
+  const i64 *x_offset, *dy_offset;
+  float* slices;
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) grouped_wgrad(const __grid_constant__ Operands operands) {
+  extern __shared__ __align__(128) char memory[];
+  constexpr Product p = PRODUCT;
+  constexpr Filters f = FILTERS;
+  const int slab = blockIdx.x % SLABS * SLAB, round = blockIdx.x / SLABS % ROUNDS, slice = blockIdx.x / (SLABS * ROUNDS);
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int filter = warp % (SLAB / 16) * 16, block = first_block(slab + filter) + warp / (SLAB / 16) % PAIRS * 2;
+  const int first_tap = (round * TEAMS + warp / (SLAB / 16 * PAIRS)) * WARP_TAPS;
+  int reaches[WARP_TAPS];
+#pragma unroll
+  for (int i = 0; i < WARP_TAPS; i++) reaches[i] = tap_bytes(p, first_tap + i) + 16 * (block - first_block(slab) + lane / 16);
+  // The row of dy that stands for pixels past the tile.
+  for (int i = threadIdx.x; i < SLAB / 2; i += THREADS) reinterpret_cast<u32*>(memory + STAGES * STAGE_BYTES)[i] = 0;
+
+  wait_for_last_kernel();
+  const In *x = moved(operands.x, operands.x_offset), *dy = moved(operands.dy, operands.dy_offset);
+  float sums[WARP_TAPS][8] = {};
+#pragma unroll 1
+  for (int turn = 1 - STAGES; slice + turn * SLICES < TILES; turn++) {
+    wait_for_copies<STAGES - 2>();
+    __syncthreads();
+    if (const int ahead = turn + STAGES - 1; slice + ahead * SLICES < TILES) {
+      const Place first = first_row(p, slice + ahead * SLICES);
+      char* stage = memory + ahead % STAGES * STAGE_BYTES;
+      load_box<Patch, THREADS>(x, reinterpret_cast<In*>(stage), start_of(corner(p.axes, first), 8 * first_block(slab)));
+      load_box<Gradient, THREADS>(dy, reinterpret_cast<In*>(stage + GRADIENT_AT), start_of(first, slab));
+    }
+    commit_copies();
+    if (turn < 0) continue;
+    const u32 stage = shared_address(memory) + turn % STAGES * STAGE_BYTES, zeros = shared_address(memory) + STAGES * STAGE_BYTES;
+#pragma unroll 4
+    for (int pixel = 0; pixel < TILE_PIXELS; pixel += 16) {
+      const int row = pixel + lane % 8 + lane / 16 * 8;
+      u32 a[4], b[4];
+      load_matrices<true>(a, (row < TILE_PIXELS ? stage + GRADIENT_AT + row * 2 * (SLAB + 8) : zeros) + 2 * filter + lane / 8 % 2 * 16);
+      const u32 window = stage + window_bytes(p, pixel + lane % 16);
+#pragma unroll
+      for (int i = 0; i < WARP_TAPS; i++) {
+        load_matrices<true>(b, window + reaches[i]);
+        mma<In>(sums[i], a, b[0], b[1]);
+        mma<In>(sums[i] + 4, a, b[2], b[3]);
+      }
+    }
+  }
+
+  let_next_kernel_start();
+  float* mine = operands.slices + i64(slice) * f.groups * f.group_stride;
+#pragma unroll
+  for (int j = 0; j < 8; j += IN_PAIRS ? 2 : 1) {
+    const u32 column = slab + filter + j / 2 % 2 * 8 + lane / 4, group = column / GROUP_COLUMNS;
+    const u32 channel = (block + j / 4) * 8 + lane % 4 * 2 + j % 2 - group * GROUP_CHANNELS;
+    if (group >= f.groups || channel >= GROUP_CHANNELS) continue;
+    float* first = mine + i64(column) * f.strides.n + channel * f.strides.channel;
+#pragma unroll
+    for (int i = 0; i < WARP_TAPS; i++) {
+      float* to = first + (first_tap + i) * f.strides.axis[2];
+      if (first_tap + i >= TAPS) break;
+      if (IN_PAIRS) *reinterpret_cast<Pair<float>*>(to) = {sums[i][j], sums[i][j | 1]};
+      else *to = sums[i][j];
+    }
+  }
+}

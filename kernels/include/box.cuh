@@ -1,0 +1,86 @@
+// Moves a box of a tensor to or from shared memory. convprof/kernel/gemm/boxes.py describes it, as a constant.
+#pragma once
+#include "sm80.cuh"
+#include "vectors.cuh"
+
+struct Side {
+  i64 stride;
+  int axis, scale, extent, size, pitch;
+};
+
+struct Box {
+  Side sides[5];
+  int spread, run;
+
+  __device__ constexpr int count(int side) const { return side == 4 ? sides[4].extent / run : sides[side].extent; }
+  __device__ constexpr int count(int first, int end) const { return first == end ? 1 : count(first) * count(first + 1, end); }
+};
+
+// A box's first n, c, d, h and w in its tensor.
+struct Start { int at[5]; };
+
+struct Spot {
+  i64 global;
+  int shared;
+  bool exists;
+
+  template <int FIRST, int END> INLINE Spot moved_by(const Box& box, const Start& start, u32 index) const {
+    Spot spot = *this;
+#pragma unroll
+    for (int a = END - 1; a >= FIRST; a--) {
+      const Side& side = box.sides[a];
+      const int step = (a == FIRST ? index : index % box.count(a)) * (a == 4 ? box.run : 1);
+      const int at = start.at[side.axis] * side.scale + step;
+      spot = {spot.global + at * side.stride, spot.shared + step * side.pitch, spot.exists && u32(at) < side.size};
+      index /= box.count(a);
+    }
+    return spot;
+  }
+};
+
+// `Of::box()` is the box.
+template <class Of, int THREADS, class Visit> INLINE void for_each_spot(const Start& start, Visit visit) {
+  constexpr Box box = Of::box();
+  constexpr int SPREAD = box.spread, INNER = box.count(SPREAD, 5), OUTER = box.count(0, SPREAD);
+#pragma unroll(OUTER < 4 ? 4 : 1)
+  for (int first = 0; first < INNER; first += THREADS) {
+    if (first + threadIdx.x >= INNER) break;
+    const Spot inner = Spot{0, 0, true}.moved_by<SPREAD, 5>(box, start, first + threadIdx.x);
+#pragma unroll(OUTER <= 36 ? OUTER : 8)
+    for (int i = 0; i < OUTER; i++) visit(inner.moved_by<0, SPREAD>(box, start, i));
+  }
+}
+
+// With zeros for what lies outside the tensor. The caller commits the copies, and waits for them.
+template <class Of, int THREADS, class T> INLINE void load_box(const T* tensor, T* shared, const Start& start) {
+  constexpr int RUN = Of::box().run, PITCH = Of::box().sides[4].pitch;
+  for_each_spot<Of, THREADS>(start, [&](const Spot& spot) {
+    if constexpr (PITCH == 1 && RUN * sizeof(T) >= 4) {
+      copy_async<RUN * sizeof(T)>(shared_address(shared) + spot.shared * int(sizeof(T)), tensor + spot.global, spot.exists);
+    } else {
+      const Vector<T, RUN> run = load_if<T, RUN>(spot.exists, tensor + spot.global);
+#pragma unroll
+      for (int i = 0; i < RUN; i++) shared[spot.shared + i * PITCH] = run.at[i];
+    }
+  });
+}
+
+template <class Of, int THREADS, class T> INLINE void store_box(T* tensor, const T* shared, const Start& start) {
+  constexpr int RUN = Of::box().run, PITCH = Of::box().sides[4].pitch;
+  for_each_spot<Of, THREADS>(start, [&](const Spot& spot) {
+    Vector<T, RUN> run;
+    if constexpr (PITCH == 1) {
+      run = load_if<T, RUN>(true, shared + spot.shared);
+    } else {
+#pragma unroll
+      for (int i = 0; i < RUN; i++) run.at[i] = shared[spot.shared + i * PITCH];
+    }
+    if (spot.exists) store_whole(tensor + spot.global, run);
+  });
+}
+
+INLINE void finish_loads() {
+  commit_copies();
+  wait_for_copies<0>();
+  __syncthreads();
+}
