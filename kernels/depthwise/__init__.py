@@ -1,7 +1,6 @@
 """Depthwise convolutions of any rank and filter, native in both layouts, with the shape compiled in."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import asdict
 from functools import lru_cache
 
@@ -19,7 +18,7 @@ from convprof.kernel import (
     launcher,
     types_header,
 )
-from convprof.kernel.gemm import OPTIONS, adder, compile_adder, slices_bytes
+from convprof.kernel.gemm import OPTIONS, adder, compile_adder, slices_bytes, varied
 
 from .bands import Bands, BandsPlan
 from .blocks import Blocks, arguments, shape_of
@@ -35,7 +34,6 @@ ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 
 _DTYPES = ("fp32", "tf32", "fp16", "bf16")
 _MOST_CONFIGS = 32
-_REPEAT_PENALTY = 1.04  # for each better config of the same kind: the model tells those apart least well
 _LONGEST_AXIS = 2**30
 
 
@@ -46,21 +44,19 @@ def configs(problem: Problem, target: Target) -> Sequence[Config] | str:
     if problem.dtype not in _DTYPES:
         return f"needs inputs of one of {', '.join(_DTYPES)} (got {problem.dtype}); direct takes this problem"
     shape = shape_of(problem)
+    if problem.k * problem.taps > _LONGEST_AXIS:
+        return "needs filters of fewer than 2^30 elements; direct takes this problem"
     if any(abs(walk.origin) + walk.out * walk.stride + walk.reach + walk.size > _LONGEST_AXIS for walk in shape.walks):
         return "needs padded axes shorter than 2^30; direct takes this problem"
     plans: list[CoresPlan | BandsPlan] = [*on_cores(shape, target), *dict.fromkeys(on_bands(shape, target))]
-    offered = [{"method": plan.name} | asdict(plan.config) for plan in _ranked(plans)[:_MOST_CONFIGS]]
+    offered = [
+        {"method": plan.name} | asdict(plan.config) for plan in varied(plans, estimate_clocks, _kind)[:_MOST_CONFIGS]
+    ]
     return offered or "needs fewer than 2^31 blocks; direct takes this problem"
 
 
-def _ranked(plans: list[CoresPlan | BandsPlan]) -> list[CoresPlan | BandsPlan]:
-    seen: Counter[object] = Counter()
-    scored = []
-    for clocks, plan in sorted(((estimate_clocks(plan), plan) for plan in plans), key=lambda pair: pair[0]):
-        kind = (plan.config.thread, plan.config.stages) if isinstance(plan, CoresPlan) else plan.tile[1]
-        scored.append((clocks * _REPEAT_PENALTY ** seen[kind], plan))
-        seen[kind] += 1
-    return [plan for _, plan in sorted(scored, key=lambda pair: pair[0])]
+def _kind(plan: CoresPlan | BandsPlan) -> Hashable:
+    return (plan.config.thread, plan.config.stages) if isinstance(plan, CoresPlan) else plan.tile[1]
 
 
 def plan_of(problem: Problem, config: Config, target: Target) -> CoresPlan | BandsPlan:
@@ -86,5 +82,7 @@ def bind(built: Built, operands: Operands) -> Bound:
     how = (plan.grid, plan.threads, [arguments(operands)], plan.shared_bytes, plan.target.starts_early)
     launches = [launcher(built.binaries[0], plan.function, *how)]
     if plan.shape.is_wgrad:
-        launches.append(adder(built.binaries[1], operands, plan.slices, plan.target))
+        launches.append(
+            adder(built.binaries[1], operands, plan.slices, plan.target, filters_first=plan.name == "cores")
+        )
     return Bound(in_order(launches))

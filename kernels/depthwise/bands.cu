@@ -5,14 +5,14 @@
 constexpr int LINE = 8 * BAND + 8;
 
 INLINE void stage_lines(const In* filters, int first_filter, In* lines) {
-#pragma unroll 8
-  for (int first = 0; first < SLAB * H.taps * LINE; first += THREADS) {
-    const u32 i = first + threadIdx.x, reach = i % LINE - 7 - SHIFT;
+  constexpr int COUNT = SLAB * H.taps * LINE;
+  const auto read = [&](u32 i) {
+    const u32 reach = i % LINE - 7 - SHIFT;
     const int filter = first_filter + i / (LINE * H.taps), tap = i / LINE % H.taps * W.taps + reach / W.dilation;
     const bool exists = filter < CHANNELS && reach <= (W.taps - 1) * W.dilation && reach % W.dilation == 0;
-    const In value = load_if<In, 1>(exists, filters + i64(filter) * TAPS + (FLIPPED ? TAPS - 1 - tap : tap)).at[0];
-    if (i < SLAB * H.taps * LINE) lines[i] = value;
-  }
+    return load_if<In, 1>(exists, filters + i64(filter) * TAPS + (FLIPPED ? TAPS - 1 - tap : tap)).at[0];
+  };
+  in_batches<COUNT, THREADS, 12>(read, [&](int i, In value) { lines[i] = value; });
 }
 
 INLINE void multiply(char* memory, int channel, int top, float (&sums)[BLOCKS][4]) {
@@ -44,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) depthwise_b
   Out* staged = reinterpret_cast<Out*>(memory + OUT_AT);
   clear_zeros(memory);
   wait_for_last_kernel();
-  load_box<SourceBox, THREADS>(moved(operands.source, operands.source_offset), reinterpret_cast<In*>(memory + SOURCE_AT), patch_start(block));
+  load_planes<SourceBox>(moved(operands.source, operands.source_offset), reinterpret_cast<In*>(memory + SOURCE_AT), patch_start(block));
   stage_lines(operands.other, block.at[1], reinterpret_cast<In*>(memory + LINES_AT));
   finish_loads();
 
@@ -62,11 +62,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) depthwise_b
 #pragma unroll
       for (int j = 0; j < BLOCKS; j++) {
         const auto residual = [&](int i) { return residual_at(operands, block + mine + Start{{0, 0, 0, 0, 8 * j + i}}); };
-        store_whole(staged + offset_of(OUT_STRIDES, mine) + 8 * j,
+        store_whole(staged + offset_of(OUT_STRIDES, mine) + skew(channel) + 8 * j,
                     finished<2>({sums[j][2 * half], sums[j][2 * half + 1]}, {bias, bias}, {residual(0), residual(1)}));
       }
     }
   }
   __syncthreads();
-  store_box<OutBox, THREADS>(moved(operands.out, operands.out_offset), staged, block);
+  store_planes<OutBox>(moved(operands.out, operands.out_offset), staged, block);
 }

@@ -14,12 +14,71 @@ INLINE void clear_zeros(char* memory) {
   for (int i = threadIdx.x; i < SOURCE_AT / 4; i += THREADS) reinterpret_cast<u32*>(memory)[i] = 0;
 }
 
+// Planes are shifted against each other, so that threads that transpose different channels keep to different banks.
+INLINE int skew(u32 channel) { return CHANNELS_LAST ? channel / 8 * SKEW : 0; }
+
+// Two neighbouring pixels of a channels-last box, which a thread moves together.
+template <class Of> struct Twins {
+  static constexpr int RUN = Of::box().run, ACROSS = Of::box().count(4), PAIRS = Of::box().count(3) / 2;
+  static constexpr int COUNT = Of::box().count(0, 5) / 2, PLANE = Of::box().sides[4].pitch;
+  Spot spots[2];
+  int shared;
+
+  INLINE Twins(const Start& start, u32 index) {
+    constexpr Box box = Of::box();
+    const Spot row = Spot{0, 0, index < COUNT}.moved_by<0, 3>(box, start, index / (ACROSS * PAIRS));
+    const Spot channel = row.moved_by<4, 5>(box, start, index % ACROSS);
+    spots[0] = channel.moved_by<3, 4>(box, start, index / ACROSS % PAIRS * 2);
+    spots[1] = channel.moved_by<3, 4>(box, start, index / ACROSS % PAIRS * 2 + 1);
+    shared = spots[0].shared + skew(index % ACROSS * RUN);
+  }
+};
+
+template <class Of> INLINE void load_planes(const In* tensor, In* planes, const Start& start) {
+  if constexpr (CHANNELS_LAST) {
+    using Run = Vector<In, Twins<Of>::RUN>;
+    in_batches<Twins<Of>::COUNT, THREADS, 6>(
+        [&](int index) {
+          const Twins<Of> twins(start, index);
+          const auto read = [&](const Spot& spot) { return load_if<In, Twins<Of>::RUN>(spot.exists, tensor + spot.global); };
+          return Pair<Run>{read(twins.spots[0]), read(twins.spots[1])};
+        },
+        [&](int index, const Pair<Run>& runs) {
+#pragma unroll
+          for (int i = 0; i < Twins<Of>::RUN; i++)
+            store_whole<In, 2>(planes + Twins<Of>(start, index).shared + i * Twins<Of>::PLANE, {runs.first.at[i], runs.second.at[i]});
+        });
+  } else {
+    load_box<Of, THREADS>(tensor, planes, start);
+  }
+}
+
+template <class Of> INLINE void store_planes(Out* tensor, const Out* planes, const Start& start) {
+  if constexpr (CHANNELS_LAST) {
+#pragma unroll 2
+    for (int index = threadIdx.x; index < Twins<Of>::COUNT; index += THREADS) {
+      const Twins<Of> twins(start, index);
+      Vector<Out, Twins<Of>::RUN> runs[2];
+#pragma unroll
+      for (int i = 0; i < Twins<Of>::RUN; i++) {
+        const Vector<Out, 2> pair = load_if<Out, 2>(true, planes + twins.shared + i * Twins<Of>::PLANE);
+        runs[0].at[i] = pair.at[0], runs[1].at[i] = pair.at[1];
+      }
+#pragma unroll
+      for (int i = 0; i < 2; i++)
+        if (twins.spots[i].exists) store_whole(tensor + twins.spots[i].global, runs[i]);
+    }
+  } else {
+    store_box<Of, THREADS>(tensor, planes, start);
+  }
+}
+
 // The bytes to where block FIRST_BLOCK lies, in the input that filter row r gives a row of the tile. 0 for padding.
 INLINE int source_row(int channel, u32 row, int r) {
   constexpr Strides strides = SOURCE_STRIDES;
   const int y = row % H.tile + r * H.dilation + H.origin - H.lead;
   const bool exists = row < TILE_ROWS && (H.tiles > 1 || u32(y) < H.size);
-  return exists ? SOURCE_AT + 2 * int(channel * strides.channel + row / H.tile * strides.n + y * strides.axis[1]) : 0;
+  return exists ? SOURCE_AT + 2 * int(channel * strides.channel + skew(channel) + row / H.tile * strides.n + y * strides.axis[1]) : 0;
 }
 
 __device__ constexpr bool is_held(int block) { return block >= FIRST_BLOCK && block < END_BLOCK; }

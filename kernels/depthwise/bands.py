@@ -84,12 +84,18 @@ class BandsPlan(Blocks):
         pairs = {"SourceBox": (self.shape.source, self.source_extents), "OutBox": (self.shape.out, self.tile)}
         return {name: self.box(tensor, extents, self._pitches(extents)) for name, (tensor, extents) in pairs.items()}
 
+    @property
+    def _skew(self) -> int:
+        """In elements, for every 8 channels."""
+        return 32 if self.tile[1] <= 16 else 16
+
     @cached_property
     def _layout(self) -> dict[str, int]:
         shape, (_, h, w), slab = self.shape, self.walks, self.tile[1]
         source_at = 16 * max(len(self.held), self.blocks)
-        out_at = source_at + 2 * slab * self._pitches(self.source_extents)[1]
-        lines_at = round_up(out_at + shape.out_bytes * slab * self._pitches(self.tile)[1], 16)
+        skews = slab // 8 * self._skew
+        out_at = source_at + 2 * (slab * self._pitches(self.source_extents)[1] + skews)
+        lines_at = round_up(out_at + shape.out_bytes * (slab * self._pitches(self.tile)[1] + skews), 16)
         scratch = self.config.warps * 16 * ceil(self.band / 2) * 9
         rest = 4 * (slab * h.taps * w.taps + scratch) if shape.is_wgrad else 16 * slab * h.taps * (self.band + 1)
         return {"source_at": source_at, "out_at": out_at, "lines_at": lines_at, "end": lines_at + rest}
@@ -100,8 +106,10 @@ class BandsPlan(Blocks):
 
     @property
     def registers(self) -> int:
-        return round_up(4 * self.blocks + 4 * len(self.held) + 2 * self.band + 24 + 16 * self.shape.is_wgrad, 8)
+        multiplying = 4 * self.blocks + 4 * len(self.held) + 2 * self.band + 24 + 16 * self.shape.is_wgrad
+        return round_up(max(multiplying, 80 * self.shape.channels_last), 8)
 
     def header(self) -> str:
         values = self._layout | {"band": self.band, "first_block": self.held.start, "end_block": self.held.stop}
+        values["skew"] = self._skew
         return self.header_with(values, (self._pitches(self.source_extents), self._pitches(self.tile)), self.boxes)

@@ -9,7 +9,7 @@ INLINE void multiply(char* memory, int channel, int r, float (&sums)[PAIRS][4]) 
 #pragma unroll 2
   for (u32 row = threadIdx.x % 16; row < 16 * ROW_GROUPS; row += 16) {
     u32 x[END_BLOCK - FIRST_BLOCK + 1][2], dy[BLOCKS + 1][2];
-    const int dy_row = row < TILE_ROWS ? OUT_AT + 2 * int(channel * strides.channel + row * strides.axis[1]) : 0;
+    const int dy_row = row < TILE_ROWS ? OUT_AT + 2 * int(channel * strides.channel + skew(channel) + row * strides.axis[1]) : 0;
     read_blocks<END_BLOCK - FIRST_BLOCK, true>(x, shared_address(memory) + source_row(channel, row, r));
     read_blocks<BLOCKS, true>(dy, shared_address(memory) + dy_row);
     const auto held = [&](int block, int half) { return is_held(block) ? x[block - FIRST_BLOCK][half] : 0; };
@@ -49,8 +49,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) depthwise_b
 #pragma unroll 1
   for (u32 place = slice; place < PLACES; place += SLICES) {
     const Start block = first_output(slab, place);
-    load_box<SourceBox, THREADS>(x, reinterpret_cast<In*>(memory + SOURCE_AT), patch_start(block));
-    load_box<OutBox, THREADS>(dy, reinterpret_cast<In*>(memory + OUT_AT), block);
+    load_planes<SourceBox>(x, reinterpret_cast<In*>(memory + SOURCE_AT), patch_start(block));
+    load_planes<OutBox>(dy, reinterpret_cast<In*>(memory + OUT_AT), block);
     finish_loads();
 #pragma unroll 1
     for (u32 task = warp; task < SLAB * H.taps; task += WARPS) {

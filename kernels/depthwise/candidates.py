@@ -88,7 +88,7 @@ def on_bands(shape: Shape, target: Target) -> Iterator[BandsPlan]:
     is_plain = shape.multiplier == 1 and d.taps == 1 and max(problem.stride) == 1
     if target.capability < 80 or shape.source_bytes != 2 or not is_plain or max(h.taps, w.taps) < _FEWEST_BAND_TAPS:
         return
-    slabs = {min(shape.channels, each) for each in ((4, 8, 16) if shape.channels_last else (1, 2, 4, 8, 16))}
+    slabs = {min(shape.channels, each) for each in ((4, 8, 16, 32) if shape.channels_last else (1, 2, 4, 8, 16))}
     widths = even_shares(ceil(w.out / 8), (4, 8) if h.out > 1 else (8, 16))
     for slab, blocks, rows in product(sorted(slabs), sorted(widths), (16, 32, 64, 128)):
         (down,), (images,) = even_shares(h.out, (rows,)), even_shares(problem.n, (max(1, rows // h.out),))

@@ -6,18 +6,19 @@ constexpr int FED_FILTERS = FLIPPED ? MULTIPLIER : 1;  // that feed one output c
 
 INLINE float weight(const In* filters, int filter, int t, int r, int s) {
   const int tap = (t * H.taps + r) * W.taps + s;
-  const bool exists = filter < CHANNELS * FED_FILTERS && r < H.taps && s < W.taps;
-  return widen(load_if<In, 1>(exists, filters + i64(filter) * TAPS + (FLIPPED ? TAPS - 1 - tap : tap)).at[0]);
+  const bool exists = (!STAGED || filter < CHANNELS) && (PADDED_H == H.taps || r < H.taps) && (PADDED_W == W.taps || s < W.taps);
+  const float value = widen(filters[exists ? filter * TAPS + (FLIPPED ? TAPS - 1 - tap : tap) : 0]);
+  return exists ? value : 0;
 }
 
 INLINE void stage_weights(const In* filters, int first_filter, float* weights) {
   constexpr int PADDED = D.taps * PADDED_H * PADDED_W;
-#pragma unroll 8
-  for (int first = 0; first < SLAB * PADDED; first += THREADS) {
-    const u32 i = first + threadIdx.x, tap = i % PADDED;
-    const float value = weight(filters, first_filter + i / PADDED, tap / (PADDED_H * PADDED_W), tap / PADDED_W % PADDED_H, tap % PADDED_W);
-    if (i < SLAB * PADDED) weights[i / PADDED * WEIGHT_CHANNEL_PITCH + tap * WEIGHT_TAP_PITCH] = value;
-  }
+  const auto read = [&](u32 i) {
+    return weight(filters, first_filter + i / PADDED, i % PADDED / (PADDED_H * PADDED_W), i / PADDED_W % PADDED_H, i % PADDED_W);
+  };
+  in_batches<SLAB * PADDED, THREADS, 28>(read, [&](u32 i, float value) {
+    weights[i / PADDED * WEIGHT_CHANNEL_PITCH + i % PADDED * WEIGHT_TAP_PITCH] = value;
+  });
 }
 
 // `to` is where the thread's first output goes.

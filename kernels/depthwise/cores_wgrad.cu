@@ -36,14 +36,14 @@ INLINE void leave(float* slice, int slab, int channel, int t, int top, int left,
     __syncthreads();
 #pragma unroll
     for (int i = 0; i < CHUNK_W * VECTOR; i++)
-      shared[(i * THREADS_C + channel / VECTOR) * PITCH + sharer] = sums[r][i / VECTOR][i % VECTOR];
+      shared[(i / VECTOR * SLAB + channel + i % VECTOR) * PITCH + sharer] = sums[r][i / VECTOR][i % VECTOR];
     __syncthreads();
     for (u32 i = threadIdx.x; i < SLAB * CHUNK_W; i += THREADS) {
       float total = 0;
 #pragma unroll 8
       for (int j = 0; j < SHARERS; j++) total += shared[i * PITCH + j];
-      const int filter = slab * SLAB + i % THREADS_C * VECTOR + i / THREADS_C % VECTOR, s = left + i / SLAB;
-      if (filter < CHANNELS && top + r < H.taps && s < W.taps) slice[i64(filter) * TAPS + (t * H.taps + top + r) * W.taps + s] = total;
+      const int filter = slab * SLAB + i % SLAB, s = left + i / SLAB;
+      if (filter < CHANNELS && top + r < H.taps && s < W.taps) slice[((t * H.taps + top + r) * W.taps + s) * CHANNELS + filter] = total;
     }
   }
 }

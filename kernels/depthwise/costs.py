@@ -11,19 +11,23 @@ from .bands import BandsPlan
 from .blocks import Blocks
 from .cores import CoresPlan
 
-_MEMORY_RATE = 12.5  # bytes a clock and SM
-_FETCH_RATE = 45
-_HALO_SHARE = 0.15  # of the bytes read twice, which cost as much as any
-_SEGMENT_CLOCKS = 0.4  # for each run of neighbouring bytes
-_LATENCY_CLOCKS = 1800
-_IN_PLACE_LATENCY_CLOCKS = 250  # for each row read
-_ISSUE_CLOCKS = 0.3  # for an instruction of a warp
-_LONE_ISSUE_CLOCKS = 1.6  # when nothing hides its latency
-_SHARED_CLOCKS = 1.1
-_ACCESS_CLOCKS = 4  # for copying one run of a box, by a warp
+_MEMORY_RATE = 14  # bytes a clock and SM
+_FETCH_RATE = 86
+_HALO_SHARE = 0.055  # of the bytes read twice, which cost as much as any
+_SEGMENT_CLOCKS = 0.11  # for each run of neighbouring bytes
+_LATENCY_CLOCKS = 220
+_IN_PLACE_LATENCY_CLOCKS = 400  # for each row read
+_ISSUE_CLOCKS = 0.27  # for an instruction of a warp
+_LONE_ISSUE_CLOCKS = 1.7  # when nothing hides its latency
+_SHARED_CLOCKS = 0.91
+_ACCESS_CLOCKS = 4.0  # for copying one run of a box, by a warp
+_SCATTER_CLOCKS = 0.6
+_IN_PLACE_SLOWDOWN = 1.8
+_CODE_CLOCKS = 2.5  # for each instruction, the first time that it is fetched
+_BAND_SLOWDOWN = 1.0
 _MMA_CLOCKS = 2.0
-_LEAVING_CLOCKS = 8  # for each sum of a wgrad's warp
-_SLICE_RATE = 1500
+_LEAVING_CLOCKS = 6.2  # for each sum of a wgrad's warp
+_SLICE_RATE = 190
 
 
 class _Turn(NamedTuple):
@@ -51,6 +55,10 @@ def estimate_clocks(plan: CoresPlan | BandsPlan) -> float:
     turns, blocks = ceil(plan.places / plan.slices) if shape.is_wgrad else 1, ceil(plan.grid / sms)
     each = overlapped(busy, memory, moved / _FETCH_RATE, alone / min(blocks, plan.blocks_per_sm))
     total = blocks * turns * each + _LATENCY_CLOCKS + min(busy, memory) * min(blocks, plan.blocks_per_sm) / 2
+    if isinstance(plan, BandsPlan):
+        total *= _BAND_SLOWDOWN
+    else:
+        total += plan.work.products * plan.config.thread[0] * _CODE_CLOCKS
     if not shape.is_wgrad:
         return total
     sums = plan.work.chunk_h * plan.work.chunk_w * plan.config.thread[0] if isinstance(plan, CoresPlan) else 0
@@ -67,7 +75,7 @@ def _segments(plan: Blocks, moved: float) -> float:
 
 
 def _copy_clocks(box: Box) -> float:
-    scatters = box.run * (box.sides[-1].pitch != 1)
+    scatters = box.run * _SCATTER_CLOCKS * (box.sides[-1].pitch != 1)
     return box.accesses / 32 * (_ACCESS_CLOCKS + scatters)
 
 
@@ -89,8 +97,13 @@ def _on_cores(plan: CoresPlan) -> _Turn:
     steps = (vector * channel, columns * w.stride // w.divisor * column, rows * h.stride // h.divisor * row)
     order = (0, 1, 2) if shape.channels_last else (1, 2, 0)
     passes = _passes(access, tuple((lanes[i], steps[i] * shape.source_bytes % 4096) for i in order))
-    passes *= 1 if stages else 2
+    passes *= 1 if stages else _IN_PLACE_SLOWDOWN
+    # In place and channels first, each lane of a store or of a load of weights goes to a line of its own.
+    scattered = (
+        0 if stages or shape.channels_last else 8 * stores * (plan.out_run < columns) + weights * 32 / prod(lanes[1:])
+    )
     shared = chunks * (loads * passes + weights * vector) + stores * max(1, plan.out_run * vector * shape.out_bytes / 2)
+    shared += scattered
     if stages:
         source, waits = float(prod(plan.source_extents)), _LATENCY_CLOCKS * (stages == 1)
     else:

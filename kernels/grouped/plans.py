@@ -3,29 +3,28 @@
 import struct
 from dataclasses import dataclass
 from functools import cached_property
-from math import ceil, gcd, prod
+from math import ceil, gcd
 from pathlib import Path
 
 from convprof.kernel import ELEMENTS, Binary, Launch, Operands, launcher
+from convprof.kernel.gemm import round_up
 
-from .tiles import Tiles, blocks_met, group_sides, pitches_of
+from .tiles import Tiles, blocks_met, group_sides
 
 
 @dataclass(frozen=True)
 class Gather(Tiles):
     """grouped.cu explains the terms."""
 
-    bands: int
-
     source = Path(__file__).with_name("grouped.cu")
 
     @property
     def warps(self) -> int:
-        return ceil(prod(self.tile) / (16 * self.bands))
+        return ceil(self.posts / 16)
 
     @property
     def registers(self) -> int:
-        return self.bands * (self.slab // 2 + 8) + 40
+        return round_up(self.strip * self.slab // 2 + self.product.axes[1].taps * self.unit[0] // 4 + 44, 8)
 
     @cached_property
     def unit(self) -> tuple[int, int]:
@@ -34,7 +33,8 @@ class Gather(Tiles):
 
     @property
     def slices(self) -> int:
-        return ceil(self.product.taps * self.unit[1] / 2)
+        d, h, w = self.product.axes
+        return d.taps * h.taps * ceil(w.taps * self.unit[1] / 2)
 
     @property
     def slab_filter_bytes(self) -> int:
@@ -46,7 +46,7 @@ class Gather(Tiles):
 
     @property
     def shared_bytes(self) -> int:
-        staging = self.warps * (2048 * self.bands + 2048 // ELEMENTS[self.problem.out_dtype].bytes)
+        staging = self.warps * (2048 + 2048 // ELEMENTS[self.problem.out_dtype].bytes)
         return max(self.patch_bytes + self.slab_filter_bytes, staging)
 
     @property
@@ -56,7 +56,6 @@ class Gather(Tiles):
     def header(self) -> str:
         channels, each = group_sides(self.problem)
         values = {
-            "bands": self.bands,
             "runs": self.unit[0] // 8,
             "blocks": self.unit[1],
             "filters_at": self.patch_bytes,
@@ -94,16 +93,20 @@ class Wgrad(Tiles):
         return self.slab // 16 * self.unit[1] // 2 * self.teams
 
     @property
+    def _tap_columns(self) -> int:
+        return self.product.taps // self.product.axes[1].taps
+
+    @property
     def rounds(self) -> int:
-        return ceil(self.product.taps / (self.teams * self._MOST_WARP_TAPS))
+        return ceil(self._tap_columns / (self.teams * max(1, self._MOST_WARP_TAPS // self.product.axes[1].taps)))
 
     @property
     def warp_taps(self) -> int:
-        return ceil(self.product.taps / (self.teams * self.rounds))
+        return ceil(self._tap_columns / (self.teams * self.rounds))
 
     @property
     def registers(self) -> int:
-        return 9 * self.warp_taps + 56
+        return round_up(8 * self.warp_taps * self.product.axes[1].taps + 4 * self.strip + 52, 8)
 
     @property
     def _gradient(self) -> tuple[int, ...]:
@@ -111,7 +114,7 @@ class Wgrad(Tiles):
 
     @property
     def stage_bytes(self) -> int:
-        return self.patch_bytes + 2 * self.tile[0] * pitches_of(self._gradient)[0]
+        return self.patch_bytes + 2 * self.tile[0] * self.pitches_of(self._gradient)[0]
 
     @property
     def shared_bytes(self) -> int:
@@ -130,7 +133,9 @@ class Wgrad(Tiles):
         values = {name: getattr(self, name) for name in ("stages", "stage_bytes", "slices", "warp_taps")}
         values |= {"pairs": self.unit[1] // 2, "gradient_at": self.patch_bytes}
         values["in_pairs"] = self.problem.channels_last and group_sides(self.problem)[0] % 2 == 0
-        return self.header_with(values, {"Gradient": (self.product.gradient, self._gradient)})
+        return self.header_with(
+            values, {"Gradient": (self.product.gradient, self._gradient, self.pitches_of(self._gradient))}
+        )
 
     def launcher(self, binary: Binary, operands: Operands) -> Launch:
         pointers = operands.pointers("a", "b", "a_offset", "b_offset") + struct.pack("Q", operands.workspace)

@@ -1,15 +1,22 @@
 """Ranks the plans for a problem by a model of their time, whose rates are fitted to an H100."""
 
+from collections.abc import Iterable
 from itertools import product
 from math import ceil, prod
+from typing import TypeVar
 
 from convprof.kernel import Problem, Target
-from convprof.kernel.gemm import even_shares, overlapped, round_up
+from convprof.kernel.gemm import even_shares, overlapped, round_up, varied
 
 from .plans import Gather, Wgrad
 from .tiles import product_of
 
+_Plan = TypeVar("_Plan", Gather, Wgrad)
+
 _MOST_WARPS = 16
+_MOST_REGISTERS = 232
+_TALLEST_STRIP = 128  # in rows of the patch
+_LONGEST_CODE = 1200  # in mma instructions
 
 _MEMORY_RATE = 12.5  # bytes a clock and SM
 _FETCH_RATE = 45
@@ -22,28 +29,41 @@ _SLICE_RATE = 1000
 
 
 def ranked(problem: Problem, target: Target) -> list[Gather] | list[Wgrad]:
-    columns, taps = product_of(problem).columns, product_of(problem).taps
+    columns, (d, _, w) = product_of(problem).columns, product_of(problem).axes
     if problem.op == "wgrad":
         slabs = sorted({min(slab, round_up(columns, 16)) for slab in (16, 32, 64)})
-        each = product(_tiles(problem), slabs, sorted({1, min(taps, 3)}), (2, 3))
-        return sorted(filter(_fits, (Wgrad(problem, target, *choice) for choice in each)), key=estimate_clocks)
+        each = product(_tiles(problem), slabs, sorted({1, min(d.taps * w.taps, 3)}), (2, 3))
+        return _varied(Wgrad(problem, target, *tile, *rest) for tile, *rest in each)
     slabs = sorted({min(slab, round_up(columns, 8)) for slab in (8, 32, 64)})
-    choices = product(_tiles(problem), slabs, (1, 2, 4))
-    return sorted(filter(_fits, (Gather(problem, target, *choice) for choice in choices)), key=estimate_clocks)
+    return _varied(Gather(problem, target, *tile, slab) for tile, slab in product(_tiles(problem), slabs))
 
 
-def _tiles(problem: Problem) -> list[tuple[int, int, int]]:
+def _varied(plans: Iterable[_Plan]) -> list[_Plan]:
+    return varied(filter(_fits, plans), estimate_clocks, lambda plan: (plan.strip, plan.slab))
+
+
+def _tiles(problem: Problem) -> list[tuple[tuple[int, int, int], int]]:
+    """Each with its strip."""
     _, h, w = product_of(problem).axes
     found = set()
-    for pixels in (16, 64, 128, 224, 256, 448):
-        for across in even_shares(w.rows, [pixels] if h.rows == 1 else (min(pixels, most) for most in (16, 32, 64))):
-            (down,) = even_shares(h.rows, [pixels // across])
-            (images,) = even_shares(problem.n, [pixels // (down * across) if (down, across) == (h.rows, w.rows) else 1])
-            found.add((images, down, across))
+    for strip, posts in product(even_shares(h.rows, (1, 2, 4, 7)), (16, 32, 64, 112, 128, 256)):
+        strips = ceil(h.rows / strip)
+        for across in even_shares(w.rows, [posts] if strips == 1 else (min(posts, most) for most in (8, 16, 32, 64))):
+            (down,) = even_shares(strips, [posts // across])
+            (images,) = even_shares(problem.n, [posts // (down * across) if (down, across) == (strips, w.rows) else 1])
+            found.add(((images, down * strip, across), strip))
     return sorted(found)
 
 
 def _fits(plan: Gather | Wgrad) -> bool:
+    h = plan.product.axes[1]
+    if plan.registers > _MOST_REGISTERS or plan.strip * h.stride + h.reach > _TALLEST_STRIP:
+        return False
+    if (
+        isinstance(plan, Gather)
+        and plan.slices // plan.product.axes[0].taps * plan.strip * plan.slab // 8 > _LONGEST_CODE
+    ):
+        return False
     has_registers = plan.registers * round_up(32 * plan.warps, 128) <= 65_536
     return (
         plan.warps <= _MOST_WARPS
@@ -56,17 +76,17 @@ def _fits(plan: Gather | Wgrad) -> bool:
 def estimate_clocks(plan: Gather | Wgrad) -> float:
     pixels, blocks, turns, end = prod(plan.tile), ceil(plan.grid / plan.target.sm_count), 1, 0.0
     fetched = 2 * prod(plan.patch) + 2 * pixels * plan.slab
+    rows = plan.product.axes[1].taps
     if isinstance(plan, Wgrad):
-        steps, turns = plan.warps * ceil(pixels / 16), ceil(plan.tiles / plan.slices)
-        products, passes = 2 * steps * plan.warp_taps, 4 * steps * (1 + plan.warp_taps) + fetched / 128
+        steps, turns = plan.warps * ceil(plan.posts / 16), ceil(plan.tiles / plan.slices)
+        products = 2 * steps * plan.warp_taps * rows * plan.strip
+        passes = 4 * steps * (plan.strip + plan.warp_taps * plan.strip_reads) + fetched / 64
         waits, end = _LATENCY_CLOCKS / plan.stages, 4 * plan.slices * prod(plan.problem.shape("w")) / _SLICE_RATE
     else:
         steps, fetched = plan.warps * plan.slices, fetched + plan.slab_filter_bytes
-        products = steps * plan.bands * plan.slab // 8
-        passes = (
-            steps * (4 * plan.bands * plan.slab // plan.unit[0] + plan.slab // 4)
-            + (fetched + 2 * pixels * plan.slab) / 128
-        )
+        products = steps * plan.strip * plan.slab // 8
+        passes = steps * (4 * plan.strip_reads / rows * plan.slab / plan.unit[0] + plan.slab / 4)
+        passes += (fetched + 2 * pixels * plan.slab) / 64
         waits = _LATENCY_CLOCKS + fetched / _FETCH_RATE
     busy = overlapped(products * _MMA_CLOCKS, passes * _SHARED_CLOCKS)
     segments = pixels * 2 * (plan.slabs > 1) * (1 + 4 * (plan.slab < 32))

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from math import ceil
+from math import ceil, prod
 
 from convprof.kernel import Problem, Target
 from convprof.kernel.gemm import (
@@ -49,6 +49,7 @@ class Tiles(ABC):
     problem: Problem
     target: Target
     tile: Sequence[int]  # images, rows and columns of pixels
+    strip: int
     slab: int
 
     @property
@@ -75,6 +76,10 @@ class Tiles(ABC):
     @property
     def passes(self) -> Passes:
         return Passes(self.product, self.target, packs_filters=False)
+
+    @property
+    def posts(self) -> int:
+        return prod(self.tile) // self.strip
 
     @property
     def slabs(self) -> int:
@@ -105,34 +110,50 @@ class Tiles(ABC):
         spatial = zip(self.product.axes, (1, *self.tile[1:]), strict=True)
         return self.tile[0], 8 * (last + blocks), *((tile - 1) * axis.stride + axis.reach + 1 for axis, tile in spatial)
 
+    @cached_property
+    def patch_pitches(self) -> tuple[int, ...]:
+        return self.pitches_of(self.patch, self.product.axes[1].stride, self.product.axes[2].stride)
+
     @property
     def patch_bytes(self) -> int:
-        return 2 * self.tile[0] * pitches_of(self.patch)[0]
+        return 2 * self.tile[0] * self.patch_pitches[0]
 
-    def header_with(self, values: Mapping[str, int], boxes: Mapping[str, tuple[Rows, Sequence[int]]]) -> str:
+    @property
+    def strip_reads(self) -> int:
+        """The rows of the patch that one strip needs."""
+        h = self.product.axes[1]
+        return len({height * h.stride + r * h.step for height in range(self.strip) for r in range(h.taps)})
+
+    def pitches_of(self, extents: Sequence[int], down: int = 1, across: int = 1) -> tuple[int, ...]:
+        """Padded so that, where it can be done, any 8 posts in a row cover all banks."""
+        (_, channels, d, h, w), (_, height, width) = extents, self.tile
+        pixel = channels // 8 | 1
+        in_strip = width * across * pixel
+        row = next(
+            (row for row in range(w * pixel, w * pixel + 8) if (self.strip * down * row - in_strip) % 8 == 0), w * pixel
+        )
+        image = d * h * row + (height // self.strip * in_strip - d * h * row) % 8
+        return 8 * image, 1, 8 * h * row, 8 * row, 8 * pixel
+
+    def header_with(
+        self, values: Mapping[str, int], boxes: Mapping[str, tuple[Rows, Sequence[int], tuple[int, ...]]]
+    ) -> str:
+        """A box is a tensor, with its extents and pitches."""
         problem, product = self.problem, self.product
         own = dict(zip(("tile_images", "tile_h", "tile_w"), self.tile, strict=True)) | self.tiles_by_axis
         own |= dict(zip(("group_channels", "group_columns"), group_sides(problem), strict=True))
-        own |= {name: getattr(self, name) for name in ("slab", "slabs", "tiles", "warps", "blocks_per_sm")}
+        own |= {f"taps_{name}": axis.taps for name, axis in zip("dhw", product.axes, strict=True)}
+        own |= {name: getattr(self, name) for name in ("strip", "slab", "slabs", "tiles", "warps", "blocks_per_sm")}
+        boxes = {"Patch": (product.source, self.patch, self.patch_pitches), **boxes}
         macros = {
-            "PRODUCT": initializer(product.fields()),
-            "FILTERS": initializer(filter_fields(Product(problem, problem.dtype))),
-            "PATCH_STRIDES": f"(Strides{initializer(stride_fields(pitches_of(self.patch)))})",
+            f"{name.upper()}_STRIDES": f"(Strides{initializer(stride_fields(box[2]))})" for name, box in boxes.items()
         }
-        boxes = {"Patch": (product.source, self.patch), **boxes}
+        macros["PRODUCT"] = initializer(product.fields())
+        macros["FILTERS"] = initializer(filter_fields(Product(problem, problem.dtype)))
         texts = (_box(*box).text(name, 32 * self.warps) for name, box in boxes.items())
-        return constants(own | {"taps": product.taps} | dict(values), macros) + "".join(texts)
+        return constants(own | dict(values), macros) + "".join(texts)
 
 
-def pitches_of(extents: Sequence[int]) -> tuple[int, ...]:
-    """A pixel takes an odd number of blocks, so that 8 of them cover all banks."""
-    _, channels, d, h, w = extents
-    pixel = (channels // 8 | 1) * 8
-    return d * h * w * pixel, 1, h * w * pixel, w * pixel, pixel
-
-
-def _box(rows: Rows, extents: Sequence[int]) -> Box:
-    each = zip(
-        range(5), five(rows.shape, 1), five(rows.strides, 0), extents, pitches_of(extents), (1, 8, 1, 1, 1), strict=True
-    )
+def _box(rows: Rows, extents: Sequence[int], pitches: tuple[int, ...]) -> Box:
+    each = zip(range(5), five(rows.shape, 1), five(rows.strides, 0), extents, pitches, (1, 8, 1, 1, 1), strict=True)
     return Box.of([Side(*side) for side in each], channels_last=True, element_bytes=2)

@@ -1,9 +1,9 @@
 // wgrad with narrow groups: [filters] × [pixels] of dy times [pixels] × [channels] of x, for each tap.
 // A block takes one slab and one round of taps, at every SLICES-th tile, and leaves its sums in a slice of its own.
-// A warp takes 16 filters, two blocks of channels and WARP_TAPS taps.
+// A warp takes 16 filters, two blocks of channels and WARP_TAPS columns of taps.
 #include "tiles.cuh"
 
-constexpr int TEAMS = WARPS / (SLAB / 16 * PAIRS), ROUNDS = ceil_div(TAPS, TEAMS * WARP_TAPS);  // teams divide the taps
+constexpr int TEAMS = WARPS / (SLAB / 16 * PAIRS), ROUNDS = ceil_div(TAPS_D * TAPS_W, TEAMS * WARP_TAPS);  // teams divide the taps
 
 struct Operands {
   const In *x, *dy;
@@ -21,13 +21,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) grouped_wgr
   const int first_tap = (round * TEAMS + warp / (SLAB / 16 * PAIRS)) * WARP_TAPS;
   int reaches[WARP_TAPS];
 #pragma unroll
-  for (int i = 0; i < WARP_TAPS; i++) reaches[i] = tap_bytes(p, first_tap + i) + 16 * (block - first_block(slab) + lane / 16);
-  // The row of dy that stands for pixels past the tile.
+  for (int i = 0; i < WARP_TAPS; i++) {
+    const u32 tap = min(first_tap + i, TAPS_D * TAPS_W - 1);
+    reaches[i] = tap_bytes(p, tap / TAPS_W, tap % TAPS_W) + 16 * (block - first_block(slab) + lane / 16);
+  }
+  // The row of dy that stands for posts past the tile.
   for (int i = threadIdx.x; i < SLAB / 2; i += THREADS) reinterpret_cast<u32*>(memory + STAGES * STAGE_BYTES)[i] = 0;
 
   wait_for_last_kernel();
   const In *x = moved(operands.x, operands.x_offset), *dy = moved(operands.dy, operands.dy_offset);
-  float sums[WARP_TAPS][8] = {};
+  float sums[WARP_TAPS][TAPS_H][8] = {};
 #pragma unroll 1
   for (int turn = 1 - STAGES; slice + turn * SLICES < TILES; turn++) {
     wait_for_copies<STAGES - 2>();
@@ -41,18 +44,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) grouped_wgr
     commit_copies();
     if (turn < 0) continue;
     const u32 stage = shared_address(memory) + turn % STAGES * STAGE_BYTES, zeros = shared_address(memory) + STAGES * STAGE_BYTES;
-#pragma unroll 4
-    for (int pixel = 0; pixel < TILE_PIXELS; pixel += 16) {
-      const int row = pixel + lane % 8 + lane / 16 * 8;
-      u32 a[4], b[4];
-      load_matrices<true>(a, (row < TILE_PIXELS ? stage + GRADIENT_AT + row * 2 * (SLAB + 8) : zeros) + 2 * filter + lane / 8 % 2 * 16);
-      const u32 window = stage + window_bytes(p, pixel + lane % 16);
+#pragma unroll 1
+    for (int first = 0; first < POSTS; first += 16) {
+      const int post = first + lane % 8 + lane / 16 * 8;
+      const u32 top = stage + GRADIENT_AT + 2 * int(GRADIENT_STRIDES.of(post_top(post)));
+      u32 a[STRIP][4], b[4];
 #pragma unroll
-      for (int i = 0; i < WARP_TAPS; i++) {
-        load_matrices<true>(b, window + reaches[i]);
-        mma<In>(sums[i], a, b[0], b[1]);
-        mma<In>(sums[i] + 4, a, b[2], b[3]);
-      }
+      for (int height = 0; height < STRIP; height++)
+        load_matrices<true>(a[height], (post < POSTS ? top + 2 * height * int(GRADIENT_STRIDES.axis[1]) : zeros) + 2 * filter + lane / 8 % 2 * 16);
+      const u32 window = stage + window_bytes(p, first + lane % 16);
+#pragma unroll
+      for (int i = 0; i < WARP_TAPS; i++)
+        down_the_strip([&](int down) { load_matrices<true>(b, window + reaches[i] + down); }, [&](int height, int r) {
+          mma<In>(sums[i][r], a[height], b[0], b[1]);
+          mma<In>(sums[i][r] + 4, a[height], b[2], b[3]);
+        });
     }
   }
 
@@ -65,11 +71,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) grouped_wgr
     if (group >= f.groups || channel >= GROUP_CHANNELS) continue;
     float* first = mine + i64(column) * f.strides.n + channel * f.strides.channel;
 #pragma unroll
-    for (int i = 0; i < WARP_TAPS; i++) {
-      float* to = first + (first_tap + i) * f.strides.axis[2];
-      if (first_tap + i >= TAPS) break;
-      if (IN_PAIRS) *reinterpret_cast<Pair<float>*>(to) = {sums[i][j], sums[i][j | 1]};
-      else *to = sums[i][j];
+    for (int i = 0; i < WARP_TAPS * TAPS_H; i++) {
+      const u32 tap = first_tap + i / TAPS_H;
+      if (tap >= TAPS_D * TAPS_W) break;
+      float* to = first + f.strides.of({0, {int(tap / TAPS_W), i % TAPS_H, int(tap % TAPS_W)}});
+      const float* eight = sums[i / TAPS_H][i % TAPS_H];
+      if (IN_PAIRS) *reinterpret_cast<Pair<float>*>(to) = {eight[j], eight[j | 1]};
+      else *to = eight[j];
     }
   }
 }

@@ -34,12 +34,14 @@ def product_of(problem: Problem, feed: Feed) -> Product:
     # wgmma takes 32 bytes of a row at once, and must not meet the next group's channels there.
     width_bytes = 32 if problem.groups > 1 and not is_wgrad else 16
     product = Product(problem, problem.dtype, feed.fold, width_bytes=width_bytes, merges_phases=feed.merged)
+    if product.source.is_copied:  # in whole sectors, which the copy engine reads much faster
+        product = replace(product, width_bytes=32)
     if is_wgrad or not _moves_in_place(product, feed):
         product = replace(product, copies_moving=True)
     if feed.reuse:
         return replace(product, row_length=_padded_row(product))
     if _is_planar(product):
-        return replace(product, is_planar=True, row_length=round_up(prod(problem.size), 64))
+        return replace(product, is_planar=True, width_bytes=16, row_length=round_up(prod(problem.size), 64))
     return product
 
 

@@ -51,30 +51,39 @@ template <class Of, int THREADS, class Visit> INLINE void for_each_spot(const St
   }
 }
 
+// The threads share COUNT items. Each reads AT_ONCE before it writes any, so that their loads are in flight together.
+// `read` also gets indices past the last.
+template <int COUNT, int THREADS, int AT_ONCE, class Read, class Write> INLINE void in_batches(Read read, Write write) {
+  constexpr int EACH = ceil_div(COUNT, THREADS), BATCH = ceil_div(EACH, ceil_div(EACH, AT_ONCE));
+#pragma unroll 1
+  for (int first = 0; first < COUNT; first += BATCH * THREADS) {
+    decltype(read(0)) values[BATCH];
+#pragma unroll
+    for (int i = 0; i < BATCH; i++) values[i] = read(first + i * THREADS + threadIdx.x);
+#pragma unroll
+    for (int i = 0; i < BATCH; i++)
+      if (first + i * THREADS + threadIdx.x < COUNT) write(first + i * THREADS + threadIdx.x, values[i]);
+  }
+}
+
 // With zeros for what lies outside the tensor. The caller commits the copies, and waits for them.
 template <class Of, int THREADS, class T> INLINE void load_box(const T* tensor, T* shared, const Start& start) {
-  constexpr int RUN = Of::box().run, PITCH = Of::box().sides[4].pitch;
-  for_each_spot<Of, THREADS>(start, [&](const Spot& spot) {
-    if constexpr (PITCH == 1 && RUN * sizeof(T) >= 4) {
-      copy_async<RUN * sizeof(T)>(shared_address(shared) + spot.shared * int(sizeof(T)), tensor + spot.global, spot.exists);
-    } else {
-      const Vector<T, RUN> run = load_if<T, RUN>(spot.exists, tensor + spot.global);
-#pragma unroll
-      for (int i = 0; i < RUN; i++) shared[spot.shared + i * PITCH] = run.at[i];
-    }
-  });
+  constexpr Box box = Of::box();
+  if constexpr (box.run * sizeof(T) >= 4) {
+    for_each_spot<Of, THREADS>(start, [&](const Spot& spot) {
+      copy_async<Of::box().run * sizeof(T)>(shared_address(shared) + spot.shared * int(sizeof(T)), tensor + spot.global, spot.exists);
+    });
+  } else {  // too small for cp.async
+    constexpr int COUNT = box.count(0, 5);
+    const auto spot = [&](int index) { return Spot{0, 0, index < COUNT}.moved_by<0, 5>(box, start, index); };
+    in_batches<COUNT, THREADS, 16>([&](int index) { return load_if<T, 1>(spot(index).exists, tensor + spot(index).global); },
+                                   [&](int index, Vector<T, 1> value) { shared[spot(index).shared] = value.at[0]; });
+  }
 }
 
 template <class Of, int THREADS, class T> INLINE void store_box(T* tensor, const T* shared, const Start& start) {
-  constexpr int RUN = Of::box().run, PITCH = Of::box().sides[4].pitch;
   for_each_spot<Of, THREADS>(start, [&](const Spot& spot) {
-    Vector<T, RUN> run;
-    if constexpr (PITCH == 1) {
-      run = load_if<T, RUN>(true, shared + spot.shared);
-    } else {
-#pragma unroll
-      for (int i = 0; i < RUN; i++) run.at[i] = shared[spot.shared + i * PITCH];
-    }
+    const auto run = load_if<T, Of::box().run>(true, shared + spot.shared);
     if (spot.exists) store_whole(tensor + spot.global, run);
   });
 }

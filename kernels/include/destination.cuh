@@ -160,10 +160,11 @@ template <int COLUMNS, class Rows = RowsFrom> struct Destination {
     const i64 mine = pixel(p.out, row + lane % 16);
     with_run(p.run, [&](auto vector) {
       using Run = decltype(vector);
-      constexpr int ACROSS = SLOT_ROW_BYTES / sizeof(Run);
+      constexpr int LENGTH = sizeof(Run) / sizeof(Out);
+      constexpr int ACROSS = SLOT_COLUMNS / LENGTH / (2 * COLUMNS <= SLOT_COLUMNS ? 2 : 1);  // no lanes for an empty half
 #pragma unroll 4
       for (int i = 0; i < 16 * ACROSS; i += 32) {
-        const int r = (i + lane) / ACROSS, c = (i + lane) % ACROSS * (SLOT_COLUMNS / ACROSS);
+        const int r = (i + lane) / ACROSS, c = (i + lane) % ACROSS * LENGTH;
         const i64 start = __shfl_sync(~0u, mine, r);
         if (start >= 0 && first + c < COLUMNS && has(first + c))
           *reinterpret_cast<Run*>(out() + start + channel(first + c)) = *reinterpret_cast<const Run*>(in_slot(slot, r, c));

@@ -59,3 +59,8 @@ template <int BYTES> __device__ inline void load_shared_if(u32 (&to)[4], bool ex
   else LOAD("v4.u32", "{%0, %1, %2, %3}");
 #undef LOAD
 }
+
+// Two matrices, from the addresses of the first 16 lanes.
+__device__ inline void load_two_matrices(u32 (&to)[4], u32 row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];" : "=r"(to[0]), "=r"(to[1]) : "r"(row) : "memory");
+}

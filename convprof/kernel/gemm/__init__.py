@@ -1,7 +1,7 @@
 """What the built-in CUDA kernels share on the host: convolutions as matrix products, and boxes of tensors."""
 
 from convprof.kernel.gemm.boxes import Box, Side, five
-from convprof.kernel.gemm.occupancy import blocks_per_sm, even_shares, overlapped
+from convprof.kernel.gemm.occupancy import blocks_per_sm, even_shares, overlapped, varied
 from convprof.kernel.gemm.passes import Parts, Passes, filter_fields
 from convprof.kernel.gemm.product import Axis, Product, Rows, alignment, stride_fields
 from convprof.kernel.gemm.slices import adder, compile_adder, slices_bytes
@@ -36,4 +36,5 @@ __all__ = [
     "slices_bytes",
     "stride_fields",
     "unmet_tensor_core_need",
+    "varied",
 ]

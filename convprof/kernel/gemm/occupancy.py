@@ -1,10 +1,16 @@
 """The arithmetic of dividing work among blocks, and of guessing their time."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
 from math import ceil
+from operator import itemgetter
+from typing import TypeVar
 
 from convprof.devices.target import Target
 
+_Plan = TypeVar("_Plan")
+
+_REPEAT_PENALTY = 1.03
 _REGISTERS_PER_QUARTER = 16_384  # of an SM; a warp's all lie in one
 _RESERVED_BYTES = 1024  # of shared memory, for each block
 _MOST_WARPS, _MOST_BLOCKS = 32, 16  # that every architecture's SM holds
@@ -24,3 +30,13 @@ def even_shares(units: int, limits: Iterable[int]) -> set[int]:
 def overlapped(*clocks: float, power: int = 3) -> float:
     """A little over the longest of things that happen at once."""
     return float(sum(each**power for each in clocks) ** (1 / power))
+
+
+def varied(plans: Iterable[_Plan], clocks: Callable[[_Plan], float], kind: Callable[[_Plan], Hashable]) -> list[_Plan]:
+    """Fastest first, but each a little later for every faster one of its kind: a model errs alike on those."""
+    seen: Counter[Hashable] = Counter()
+    scored = []
+    for estimate, plan in sorted(((clocks(plan), plan) for plan in plans), key=itemgetter(0)):
+        scored.append((estimate * _REPEAT_PENALTY ** seen[kind(plan)], plan))
+        seen[kind(plan)] += 1
+    return [plan for _, plan in sorted(scored, key=itemgetter(0))]

@@ -1,4 +1,4 @@
-"""A wgrad whose blocks each leave a slice of fp32 sums, laid out as dw is, and the launch that adds those up."""
+"""A wgrad whose blocks each leave a slice of fp32 sums, and the launch that adds those up."""
 
 import struct
 from math import ceil, prod
@@ -23,7 +23,9 @@ def compile_adder(problem: Problem, target: Target) -> Binary:
     return compile_cuda(INCLUDE_DIR / "add_slices.cu", target, headers=types_header(problem))
 
 
-def adder(binary: Binary, operands: Operands, slices: int, target: Target) -> Launch:
+def adder(binary: Binary, operands: Operands, slices: int, target: Target, filters_first: bool = False) -> Launch:
+    """A slice is laid out as dw is, or with `filters_first` as [tap, filter]."""
     count, across = prod(operands.out.shape), 256 if slices <= 8 else 32 if slices <= 64 else 8
-    arguments = [struct.pack("3Q2i", operands.workspace, operands.out.pointer, count, slices, across)]
+    filters = operands.out.shape[0] if filters_first else 1
+    arguments = [struct.pack("2Q4i", operands.workspace, operands.out.pointer, count, slices, across, filters)]
     return launcher(binary, "add_slices", ceil(count / across), _THREADS, arguments, 4 * _THREADS, target.starts_early)
