@@ -107,7 +107,7 @@ class BandsPlan(Blocks):
     @property
     def registers(self) -> int:
         multiplying = 4 * self.blocks + 4 * len(self.held) + 2 * self.band + 24 + 16 * self.shape.is_wgrad
-        return round_up(max(multiplying, 80 * self.shape.channels_last), 8)
+        return round_up(max(multiplying, 112 * self.shape.channels_last), 8)
 
     def header(self) -> str:
         values = self._layout | {"band": self.band, "first_block": self.held.start, "end_block": self.held.stop}

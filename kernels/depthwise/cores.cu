@@ -4,20 +4,27 @@
 constexpr int PADDED_H = CHUNKS_H * CHUNK_H, PADDED_W = CHUNKS_W * CHUNK_W;
 constexpr int FED_FILTERS = FLIPPED ? MULTIPLIER : 1;  // that feed one output channel
 
-INLINE float weight(const In* filters, int filter, int t, int r, int s) {
+// -1 for padding.
+INLINE int weight_index(int filter, int t, int r, int s) {
   const int tap = (t * H.taps + r) * W.taps + s;
   const bool exists = (!STAGED || filter < CHANNELS) && (PADDED_H == H.taps || r < H.taps) && (PADDED_W == W.taps || s < W.taps);
-  const float value = widen(filters[exists ? filter * TAPS + (FLIPPED ? TAPS - 1 - tap : tap) : 0]);
-  return exists ? value : 0;
+  return exists ? filter * TAPS + (FLIPPED ? TAPS - 1 - tap : tap) : -1;
 }
 
+INLINE float weight(const In* filters, int index) {
+  const float value = widen(filters[max(index, 0)]);
+  return index < 0 ? 0 : value;
+}
+
+// Weights are widened only as they are stored, so that nothing waits for them before the patch is on its way.
 INLINE void stage_weights(const In* filters, int first_filter, float* weights) {
   constexpr int PADDED = D.taps * PADDED_H * PADDED_W;
   const auto read = [&](u32 i) {
-    return weight(filters, first_filter + i / PADDED, i % PADDED / (PADDED_H * PADDED_W), i / PADDED_W % PADDED_H, i % PADDED_W);
+    const int index = weight_index(first_filter + i / PADDED, i % PADDED / (PADDED_H * PADDED_W), i / PADDED_W % PADDED_H, i % PADDED_W);
+    return load_if<In, 1>(index >= 0, filters + index).at[0];
   };
-  in_batches<SLAB * PADDED, THREADS, 28>(read, [&](u32 i, float value) {
-    weights[i / PADDED * WEIGHT_CHANNEL_PITCH + i % PADDED * WEIGHT_TAP_PITCH] = value;
+  in_batches<SLAB * PADDED, THREADS, 28>(read, [&](u32 i, In value) {
+    weights[i / PADDED * WEIGHT_CHANNEL_PITCH + i % PADDED * WEIGHT_TAP_PITCH] = widen(value);
   });
 }
 
@@ -72,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) depthwise_c
         if constexpr (STAGED) w = load_if<float, VECTOR>(true, chunk + (r * PADDED_W + s) * WEIGHT_TAP_PITCH);
 #pragma unroll
         for (int v = 0; v < VECTOR; v++)
-          sums[row][column][v] += input[v] * (STAGED ? w.at[v] : weight(operands.other, filter + v, t, top + r, left + s));
+          sums[row][column][v] += input[v] * (STAGED ? w.at[v] : weight(operands.other, weight_index(filter + v, t, top + r, left + s)));
       });
     }
     store(operands, first, sums, STAGES_OUT ? staged + offset_of(OUT_STRIDES, mine) : out + offset_of(OUT_STRIDES, first));

@@ -11,23 +11,23 @@ from .bands import BandsPlan
 from .blocks import Blocks
 from .cores import CoresPlan
 
-_MEMORY_RATE = 14  # bytes a clock and SM
-_FETCH_RATE = 86
-_HALO_SHARE = 0.055  # of the bytes read twice, which cost as much as any
-_SEGMENT_CLOCKS = 0.11  # for each run of neighbouring bytes
-_LATENCY_CLOCKS = 220
-_IN_PLACE_LATENCY_CLOCKS = 400  # for each row read
-_ISSUE_CLOCKS = 0.27  # for an instruction of a warp
-_LONE_ISSUE_CLOCKS = 1.7  # when nothing hides its latency
-_SHARED_CLOCKS = 0.91
-_ACCESS_CLOCKS = 4.0  # for copying one run of a box, by a warp
-_SCATTER_CLOCKS = 0.6
-_IN_PLACE_SLOWDOWN = 1.8
-_CODE_CLOCKS = 2.5  # for each instruction, the first time that it is fetched
-_BAND_SLOWDOWN = 1.0
-_MMA_CLOCKS = 2.0
-_LEAVING_CLOCKS = 6.2  # for each sum of a wgrad's warp
-_SLICE_RATE = 190
+_MEMORY_RATE = 15  # bytes a clock and SM
+_FETCH_RATE = 47
+_HALO_SHARE = 0.037  # of the bytes read twice, which cost as much as any
+_SEGMENT_CLOCKS = 0.28  # for each run of neighbouring bytes
+_LATENCY_CLOCKS = 1300
+_IN_PLACE_LATENCY_CLOCKS = 280  # for each row read
+_ISSUE_CLOCKS = 0.25  # for an instruction of a warp
+_LONE_ISSUE_CLOCKS = 1.5  # when nothing hides its latency
+_SHARED_CLOCKS = 0.75
+_ACCESS_CLOCKS = 5.3  # for copying one run of a box, by a warp
+_SCATTER_CLOCKS = 2.9
+_IN_PLACE_SLOWDOWN = 2.1
+_CODE_CLOCKS = 2.2  # for each instruction, the first time that it is fetched
+_BAND_SLOWDOWN = 1.2
+_MMA_CLOCKS = 2.7
+_LEAVING_CLOCKS = 5.9  # for each sum of a wgrad's warp
+_SLICE_RATE = 280
 
 
 class _Turn(NamedTuple):

@@ -18,14 +18,14 @@ _MOST_REGISTERS = 232
 _TALLEST_STRIP = 128  # in rows of the patch
 _LONGEST_CODE = 1200  # in mma instructions
 
-_MEMORY_RATE = 12.5  # bytes a clock and SM
-_FETCH_RATE = 45
-_SEGMENT_CLOCKS = 0.4
-_LATENCY_CLOCKS = 2000
-_MMA_CLOCKS = 2.0
-_LONE_MMA_CLOCKS = 20  # when no other warp hides its latency
-_SHARED_CLOCKS = 1.15
-_SLICE_RATE = 1000
+_MEMORY_RATE = 12  # bytes a clock and SM
+_FETCH_RATE = 120
+_SEGMENT_CLOCKS = 0.17
+_LATENCY_CLOCKS = 1400
+_MMA_CLOCKS = 0.99
+_LONE_MMA_CLOCKS = 12  # when no other warp hides its latency
+_SHARED_CLOCKS = 1.1
+_SLICE_RATE = 930
 
 
 def ranked(problem: Problem, target: Target) -> list[Gather] | list[Wgrad]:
