@@ -4,8 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from convprof.api.calling import ConvPlan, conv, conv_transpose
+    from convprof.api.calling import conv, conv_transpose
     from convprof.api.capturing import capture
+    from convprof.api.plan import ConvPlan
     from convprof.api.running import load_run, run
     from convprof.api.swapping import swap
     from convprof.errors import InputError, MismatchError, TableWarning
@@ -26,7 +27,8 @@ __all__ = [
 __version__ = "0.1.0"
 
 _NAMES = {
-    "api.calling": ("ConvPlan", "conv", "conv_transpose"),
+    "api.calling": ("conv", "conv_transpose"),
+    "api.plan": ("ConvPlan",),
     "api.capturing": ("capture",),
     "api.running": ("load_run", "run"),
     "api.swapping": ("swap",),

@@ -1,66 +1,106 @@
-"""One config of one kernel, built for a problem and called on arrays through the kernel contract."""
+"""One config of one kernel, built for a problem and called on addresses through the kernel contract."""
 
-from collections.abc import Mapping
-from functools import cache
+from contextlib import nullcontext
+from math import prod
+from threading import RLock
+from typing import Any
 
-from convprof.api.tensors import empty, operand, scratch
-from convprof.devices.cpu import CpuDevice
-from convprof.devices.device import Array
+from convprof.api.libraries import Library, packed_strides
+from convprof.devices.patching import Addresses, Patched, patched
 from convprof.kernel.choice import require_workspace_within
-from convprof.kernel.contract import Bound, Kernel, Operands
+from convprof.kernel.contract import Bound, Kernel, Operands, Tensor
+from convprof.problems.elements import ELEMENTS
 from convprof.problems.problem import ROLES, Axes, Problem
 from convprof.results.case import Config
 
-Arrays = Mapping[str, Array]  # packed, by "x", "w", "y" and "bias", as the user states the problem
-
-
-@cache
-def this_cpu() -> CpuDevice:
-    return CpuDevice()
+NAMES = (
+    "x",
+    "w",
+    "y",
+    "bias",
+)  # as the user states the problem. Addresses are theirs, the workspace's and the prepared
+_SHIFTS = tuple(256 * odd for odd in (3, 5, 7, 11, 13, 17))
+_PEER_LOCK = RLock()  # a library's one handle is given each caller's stream in turn
 
 
 class BuiltCase:
     """Raises Unsupported if the kernel declines. It holds no state of a call, so threads and plans may share it."""
 
     def __init__(
-        self, kernel: Kernel, problem: Problem, config: Config, tuned: bool, most_workspace_bytes: int | None
+        self,
+        kernel: Kernel,
+        problem: Problem,
+        config: Config,
+        tuned: bool,
+        most_workspace_bytes: int | None,
+        library: Library,
     ) -> None:
-        self.kernel, self.problem, self.config, self.tuned = kernel, problem, config, tuned
+        self.kernel, self.problem, self.config, self.tuned, self.place = kernel, problem, config, tuned, library.place
         self._plain = problem.lowered()
         self._names = {"x": "y", "w": "w", "y": "x"} if problem.transposed else {name: name for name in "xwy"}
-        self._built = kernel.build(self._plain, config, this_cpu().target)
-        require_workspace_within(self._built, most_workspace_bytes)
-        # A kernel may decline as late as this.
-        blank = {name: self.empty(name) for name in ("x", "w", "y", *["bias"] * problem.uses("bias"))}
-        self._bind(blank, scratch(self._built.workspace_bytes), scratch(self._built.prepared_bytes))
+        self.written = ROLES[problem.op][2]
+        self.shapes: dict[str, Axes] = {name: self._plain.shape(self._names[name]) for name in "xwy"}
+        self.dtypes = {name: problem.out_dtype if name == self.written else problem.dtype for name in "xwy"}
+        self.shapes["bias"], self.dtypes["bias"] = (problem.k,), problem.bias_dtype
+        self.strides = {name: packed_strides(shape, problem.channels_last) for name, shape in self.shapes.items()}
+        self.sizes = {name: prod(shape) * ELEMENTS[self.dtypes[name]].bytes for name, shape in self.shapes.items()}
+        self._launch: Patched | None = None
+        self._prepare: Patched | None = None
+        with self.place.as_in_a_run(library.current_stream()):
+            self._built = self.place.run(kernel.build, self._plain, config, self.place.target)
+            require_workspace_within(self._built, most_workspace_bytes)
+            self.workspace_bytes, self.prepared_bytes = self._built.workspace_bytes, self._built.prepared_bytes
+            self.place.run(self._try_binding, library)
 
-    def shape(self, name: str) -> Axes:
-        return (self.problem.k,) if name == "bias" else self._plain.shape(self._names[name])
+    def _try_binding(self, library: Library) -> None:
+        """A kernel may decline as late as this."""
+        sizes = (*(self.sizes[name] for name in NAMES), self.workspace_bytes, self.prepared_bytes)
+        blanks = [library.scratch(size + shift) for size, shift in zip(sizes, _SHIFTS, strict=True)]
+        addresses = [library.address(blank) for blank in blanks]
+        first = self._bind(addresses)
+        self.prepares = first.prepare is not None
+        if self.place.target.kind == "cuda" and not first.collect:
+            second = self._bind([address + shift for address, shift in zip(addresses, _SHIFTS, strict=True)])
+            self._launch = patched(first.launch, addresses, second.launch, _SHIFTS)
+            if first.prepare and second.prepare:
+                self._prepare = patched(first.prepare, addresses, second.prepare, _SHIFTS)
 
-    def dtype(self, name: str) -> str:
-        if name == "bias":
-            return self.problem.bias_dtype
-        return self.problem.out_dtype if name == ROLES[self.problem.op][2] else self.problem.dtype
+    def empty(self, library: Library, name: str) -> Any:
+        return library.empty(self.shapes[name], self.strides[name], self.dtypes[name])
 
-    def empty(self, name: str) -> Array:
-        return empty(self.shape(name), self.dtype(name), self.problem.channels_last)
+    def call(self, library: Library, x: int, w: int, y: int, bias: int, prepared: int | None, stream: int) -> None:
+        """On the library's current stream, unless there is nothing to allocate. With no `prepared`, it prepares."""
+        needs_preparing = prepared is None and self.prepares
+        workspace = self.workspace_bytes and library.scratch(self.workspace_bytes)
+        if prepared is None:
+            buffer = self.prepared_bytes and library.scratch(self.prepared_bytes)
+            prepared = self.prepared_bytes and library.address(buffer)
+        addresses = (x, w, y, bias, self.workspace_bytes and library.address(workspace), prepared)
+        if needs_preparing:
+            self.prepare(addresses, stream)
+        self.place.run(self._launch or self._bind_and_launch, addresses, stream)
 
-    def prepare(self, arrays: Arrays) -> Array:
-        """The prepared buffer for the filters among `arrays`."""
-        workspace, prepared = scratch(self._built.workspace_bytes), scratch(self._built.prepared_bytes)
-        if prepare := self._bind(arrays, workspace, prepared).prepare:
-            prepare(this_cpu().stream)
-        return prepared
+    def prepare(self, addresses: Addresses, stream: int) -> None:
+        self.place.run(self._prepare or self._bind_and_prepare, addresses, stream)
 
-    def launch(self, arrays: Arrays, prepared: Array) -> None:
-        workspace = scratch(self._built.workspace_bytes)
-        bound = self._bind(arrays, workspace, prepared)
-        bound.launch(this_cpu().stream)
-        if bound.collect:
-            bound.collect()
+    def _bind_and_prepare(self, addresses: Addresses, stream: int) -> None:
+        with self.place.as_in_a_run(stream):
+            if prepare := self._bind(addresses).prepare:
+                prepare(stream)
 
-    def _bind(self, arrays: Arrays, workspace: Array, prepared: Array) -> Bound:
-        tensors = {name: operand(array, self.problem.channels_last) for name, array in arrays.items()}
+    def _bind_and_launch(self, addresses: Addresses, stream: int) -> None:
+        with self.place.as_in_a_run(stream), _PEER_LOCK if self.kernel.traits.peer else nullcontext():
+            bound = self._bind(addresses)
+            bound.launch(stream)
+            if bound.collect:
+                bound.collect()
+
+    def _bind(self, addresses: Addresses) -> Bound:
+        kind, (*own, workspace, prepared) = self.place.target.kind, addresses
+        tensors = {
+            name: Tensor(address, self.shapes[name], self.strides[name], self.dtypes[name], kind)
+            for name, address in zip(NAMES, own, strict=True)
+        }
         a, b, out = (tensors[self._names[name]] for name in ROLES[self._plain.op])
-        operands = Operands(a, b, out, workspace.ctypes.data, prepared.ctypes.data, tensors.get("bias"))
-        return self.kernel.bind(self._built, operands)
+        bias = tensors["bias"] if self.problem.uses("bias") else None
+        return self.kernel.bind(self._built, Operands(a, b, out, workspace, prepared, bias))

@@ -10,7 +10,9 @@ from functools import cache, lru_cache
 from os import PathLike, fspath
 from pathlib import Path
 
-from convprof.api.built_case import BuiltCase, this_cpu
+from convprof.api.built_case import BuiltCase
+from convprof.api.libraries import Library
+from convprof.api.places import Place
 from convprof.errors import InputError, TableWarning
 from convprof.kernel.catalog import KernelRef, built_in_names, select
 from convprof.kernel.choice import choose
@@ -50,8 +52,8 @@ class Chooser:
     def __init__(self, path: Path | None, refs: tuple[KernelRef, ...]) -> None:
         self._path, self._refs = path, refs
         for ref in refs:
-            if not ref.groups and "cpu" not in _loaded(ref.name, ref.path).traits.devices:
-                raise InputError(f"kernel {ref.name} needs a GPU, and convprof's Python calls run only on the CPU")
+            if not ref.groups:
+                _loaded(ref.name, ref.path, "cpu")  # a broken kernel is refused at once
         self.table = read_tuning_table(path) if path else TuningTable(Limits())
         self._winners: dict[str, list[Winner]] = {}
         for winner in sorted(self.table.winners, key=lambda each: each.created, reverse=True):
@@ -59,15 +61,15 @@ class Chooser:
         self.tuned = lru_cache(maxsize=4096)(self._tuned)
         self.case = lru_cache(maxsize=4096)(self._case)
 
-    def _case(self, problem: Problem) -> BuiltCase:
-        return self.tuned(problem) or self._first_choice(problem)
+    def _case(self, problem: Problem, library: Library) -> BuiltCase:
+        return self.tuned(problem, library) or self._first_choice(problem, library)
 
-    def _tuned(self, problem: Problem) -> BuiltCase | None:
+    def _tuned(self, problem: Problem, library: Library) -> BuiltCase | None:
         """The winner. If the table has some and none can be used, this warns."""
-        reasons, here = [], this_cpu().machine.device
+        reasons, here = [], library.place.machine.device
         for winner in sorted(self._winners.get(problem.id, ()), key=lambda each: each.device != here):
             try:
-                return self._build(self._kernel_of(winner), problem, winner.config, tuned=True)
+                return self._build(self._kernel_of(winner, library.place), problem, winner.config, library, tuned=True)
             except Unsupported as reason:
                 reasons.append(str(reason))
         if reasons:
@@ -76,16 +78,16 @@ class Chooser:
             _LOG.info('"%s": no winner in %s', to_inline(problem), printable(str(self._path)))
         return None
 
-    def _kernel_of(self, winner: Winner) -> Kernel:
+    def _kernel_of(self, winner: Winner, place: Place) -> Kernel:
         """Raises Unsupported for a winner that is foreign or stale."""
-        machine, again = this_cpu().machine, "run convprof tune --resume"
+        machine, again = place.machine, "run convprof tune --resume"
         if winner.device != machine.device:
             raise Unsupported(f"it was tuned on {winner.device}, and this is {machine.device}; {again} here")
         named = select([winner.kernel]) if winner.kernel in built_in_names() else []
         ref = next((ref for ref in (*self._refs, *named) if ref.name == winner.kernel), None)
         if ref is None:
             raise Unsupported(f"kernel {winner.kernel} is not built in; give its path in kernels=")
-        kernel = _loaded(ref.name, ref.path)
+        kernel = _loaded(ref.name, ref.path, place.target.kind)
         if kernel.traits.missing:
             raise Unsupported(f"kernel {ref.name} {kernel.traits.missing}")
         now = libraries_of(machine, kernel.traits.versions)
@@ -96,34 +98,46 @@ class Chooser:
             raise Unsupported(f"the source of kernel {ref.name} has changed; {again}")
         return kernel
 
-    def _build(self, kernel: Kernel, problem: Problem, config: Config, tuned: bool) -> BuiltCase:
+    def _build(self, kernel: Kernel, problem: Problem, config: Config, library: Library, tuned: bool) -> BuiltCase:
         if self.table.limits.deterministic and not kernel.traits.deterministic:
             raise Unsupported("it is not known to be deterministic")
-        if tuned and config not in self._configs(kernel, problem):
+        if tuned and config not in _configs(kernel, problem, library.place):
             raise Unsupported(f"kernel {kernel.traits.name} does not offer its config")
-        case = BuiltCase(kernel, problem, config, tuned, self.table.limits.workspace_bytes)
+        case = BuiltCase(kernel, problem, config, tuned, self.table.limits.workspace_bytes, library)
         choice = printable(f"{kernel.traits.name} {config_text(config)}".strip())
         _LOG.info('"%s": %s, %s', to_inline(problem), choice, "the winner" if tuned else "a first choice")
         return case
 
-    def _configs(self, kernel: Kernel, problem: Problem) -> list[Config]:
-        offered = choose(kernel, problem.lowered(), this_cpu().target, "full", {})
-        if isinstance(offered, str):
-            raise Unsupported(offered)
-        return [choice.config for choice in offered]
-
-    def _first_choice(self, problem: Problem) -> BuiltCase:
-        for kernel in self._in_order():
+    def _first_choice(self, problem: Problem, library: Library) -> BuiltCase:
+        for kernel in self._in_order(library.place):
             with suppress(Unsupported):
-                for config in self._configs(kernel, problem):
+                for config in _configs(kernel, problem, library.place):
                     with suppress(Unsupported):
-                        return self._build(kernel, problem, config, tuned=False)
+                        return self._build(kernel, problem, config, library, tuned=False)
         raise InputError(f'no kernel takes "{to_inline(problem)}" with {self.table.limits}')
 
-    def _in_order(self) -> Iterator[Kernel]:
-        for ref in (*self._refs, *select(["own"])):
-            if ref.is_wanted((kernel := _loaded(ref.name, ref.path)).traits.peer):
+    def _in_order(self, place: Place) -> Iterator[Kernel]:
+        kind = place.target.kind
+        for ref in self._refs:
+            if not ref.groups:
+                kernel = _loaded(ref.name, ref.path, kind)
+                if kind not in kernel.traits.devices:
+                    raise InputError(
+                        f"kernel {ref.name} runs on {kernel.traits.devices[0]}, and the tensors are on {place.name}"
+                    )
                 yield kernel
+        for refs in ([ref for ref in self._refs if ref.groups], select(["own"])):
+            # Loaded as for the CPU, a GPU's peers do not look for their libraries.
+            wanted = (ref for ref in refs if ref.is_wanted(_loaded(ref.name, ref.path, "cpu").traits.peer))
+            yield from sorted((_loaded(ref.name, ref.path, kind) for ref in wanted), key=lambda each: -each.priority)
+
+
+def _configs(kernel: Kernel, problem: Problem, place: Place) -> list[Config]:
+    with place.as_in_a_run(0):
+        offered = place.run(choose, kernel, problem.lowered(), place.target, "full", {})
+    if isinstance(offered, str):
+        raise Unsupported(offered)
+    return [choice.config for choice in offered]
 
 
 def chooser_for(table: AnyPath | None, kernels: Kernels) -> Chooser:
@@ -143,8 +157,8 @@ def _chooser(path: Path | None, _state: object, kernels: tuple[str, ...], _folde
 
 
 @cache
-def _loaded(name: str, path: Path) -> Kernel:
-    return load(KernelRef(name, path, name), "cpu")
+def _loaded(name: str, path: Path, device_kind: str) -> Kernel:
+    return load(KernelRef(name, path, name), device_kind)
 
 
 def warn(message: str) -> None:

@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Any, TypeVar
 
-from convprof.api.built_case import this_cpu
 from convprof.api.capturing import require_torch
 from convprof.api.choosing import AnyPath, Kernels, chooser_for, text, texts, warn
 from convprof.api.geometry import Geometry
-from convprof.api.tensors import not_on_cpu
+from convprof.api.tensors import library_of
 from convprof.errors import MismatchError
 from convprof.kernel.catalog import select
 from convprof.problems.problem import Axes, Problem
@@ -29,20 +28,22 @@ def swap(model: _Model, table: AnyPath, *, kernels: Kernels = ()) -> _Model:
     # Absolute, so that the model outlives a change of directory.
     path = str(Path(text(table)).absolute())
     pinned = tuple(f"{ref.name}={ref.path}" for ref in select(texts(kernels)) if not ref.groups)
-    here = this_cpu().machine.device
-    winners = [winner for winner in chooser_for(path, pinned).table.winners if winner.device == here]
-    wanted = {_signature(winner.problem) for winner in winners if winner.kernel != "torch"}
+    devices = {name: library_of(name, layer.weight).place.machine.device for name, layer in layers.items()}
+    winners = [winner for winner in chooser_for(path, pinned).table.winners if winner.device in devices.values()]
+    wanted = {(winner.device, *_signature(winner.problem)) for winner in winners if winner.kernel != "torch"}
     for name, layer in layers.items():
+        layer.__dict__.pop("convprof_routes", None)
         plain = PLAIN.get(type(layer), type(layer))
         if is_lazy(layer.weight):
             warn(f"{name} is not swapped: it has no shape until the model has run once")
-        elif (tuple(layer.weight.shape), layer_geometry(layer)) not in wanted:
+        elif (devices[name], tuple(layer.weight.shape), layer_geometry(layer)) not in wanted:
             layer.__class__ = plain
         elif plain not in TUNED:
             warn(f"{name} is not swapped: it is a {plain.__name__}, which may compute something else")
         else:
             layer.__class__, layer.convprof_table, layer.convprof_kernels = TUNED[plain], path, pinned
     if not any(type(layer) in PLAIN for layer in layers.values()):
+        here = " or ".join(sorted(set(devices.values()))) or "a model without convolutions"
         why = "no layer has a winner other than PyTorch" if winners else f"it has no winner for {here}"
         warn(f"{table}: nothing was swapped: {why}")
     return model
@@ -51,13 +52,7 @@ def swap(model: _Model, table: AnyPath, *, kernels: Kernels = ()) -> _Model:
 def _layers(model: Any, kinds: tuple[type, ...]) -> dict[str, Any]:
     if not hasattr(model, "named_modules"):
         raise MismatchError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
-    layers: dict[str, Any] = {
-        name or "the model": each for name, each in model.named_modules() if isinstance(each, kinds)
-    }
-    for name, layer in layers.items():
-        if layer.weight.device.type != "cpu":
-            raise not_on_cpu(name, layer.weight.device)
-    return layers
+    return {name or "the model": each for name, each in model.named_modules() if isinstance(each, kinds)}
 
 
 def _signature(p: Problem) -> tuple[Axes, Geometry]:

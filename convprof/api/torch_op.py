@@ -7,18 +7,16 @@ import torch
 
 from convprof.api.choosing import AnyPath, Kernels, chooser_for, text, texts
 from convprof.api.geometry import Geometry, is_channels_last, out_channels
-from convprof.api.passes import host_arrays, problem_for, run_once
-from convprof.api.tensors import not_on_cpu, to_torch
+from convprof.api.tensors import require_known_device
+from convprof.api.torch_route import gradients, is_watched, route_for
 from convprof.errors import MismatchError
-from convprof.problems.problem import ROLES, strides_of
+from convprof.problems.problem import strides_of
 
-# dgrad reads only the shape of x, and wgrad only that of w. With `winners_only`, PyTorch does what no winner does.
 _SCHEMA = (
     "(Tensor x, Tensor w, Tensor? y, Tensor? bias, str op, int[] stride, int[] before, int[] after, int[] dilation, "
     "int groups, bool transposed, int[] output_pad, bool channels_last, str? table, str kernels, bool winners_only)"
     " -> Tensor"
 )
-_OP_WRITING = {out: op for op, (_, _, out) in ROLES.items()}
 _BETWEEN_KERNELS = "\n"
 
 
@@ -34,17 +32,21 @@ def convolve(
 ) -> Any:
     """The forward pass, in the layout of x unless one is given. torch.compile traces this."""
     for name, tensor in (("input", x), ("weight", w), ("bias", bias)):
-        if tensor is not None and tensor.device.type != "cpu":
-            raise not_on_cpu(name, tensor.device)
+        if tensor is not None:
+            require_known_device(name, tensor.device)
     if is_transformed():
         raise MismatchError("convprof's operator has only reverse-mode autograd: no forward mode, and no torch.func")
-    x, w, bias = _autocast(x), _autocast(w), _autocast(bias)
+    x, w, bias = autocast(x, w, bias)
     unbatched = x.dim() == w.dim() - 1
     x = x[None] if unbatched else x
     if channels_last is None:
         channels_last = x.dim() == w.dim() and is_channels_last((x.shape, x.stride()), (w.shape, w.stride()))
-    choice = (None if table is None else text(table), _BETWEEN_KERNELS.join(texts(kernels)), winners_only)
-    y = torch.ops.convprof.conv(x, w, None, bias, "fprop", *geometry.flat(), channels_last, *choice)
+    if is_watched(x, w):
+        choice = (None if table is None else text(table), _BETWEEN_KERNELS.join(texts(kernels)), winners_only)
+        y = torch.ops.convprof.conv(x, w, None, bias, "fprop", *geometry.flat(), channels_last, *choice)
+    else:  # the same, without the dispatcher's time
+        route = route_for(x, w, geometry, channels_last, chooser_for(table, kernels), winners_only)
+        y = route.apply("fprop", x, w, None, bias)
     return y[0] if unbatched else y
 
 
@@ -53,32 +55,24 @@ def is_transformed() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
 
 
-def _autocast(tensor: Any) -> Any:
-    if tensor is None or not torch.is_autocast_enabled("cpu") or not tensor.is_floating_point():
+def autocast(x: Any, w: Any, bias: Any) -> tuple[Any, Any, Any]:
+    kind = "cuda" if x.is_cuda else "cpu"
+    if not torch.is_autocast_enabled(kind):
+        return x, w, bias
+    dtype = torch.get_autocast_dtype(kind)
+    return _cast(x, dtype), _cast(w, dtype), _cast(bias, dtype)
+
+
+def _cast(tensor: Any, dtype: Any) -> Any:
+    if tensor is None or tensor.dtype is dtype or tensor.dtype is torch.float64 or not tensor.is_floating_point():
         return tensor
-    return tensor if tensor.dtype == torch.float64 else tensor.to(torch.get_autocast_dtype("cpu"))
+    return tensor.to(dtype)
 
 
 def _compute(x: Any, w: Any, y: Any, bias: Any, op: str, *arguments: Any) -> Any:
     *steps, channels_last, table, kernels, winners_only = arguments
-    geometry, arrays = Geometry.from_flat(steps), host_arrays(x=x, w=w, y=y, bias=bias)
-    problem = problem_for(arrays, geometry, channels_last, op)
     chooser = chooser_for(table, kernels.split(_BETWEEN_KERNELS) if kernels else ())
-    case = chooser.tuned(problem) if winners_only else chooser.case(problem)
-    if case and not (winners_only and case.kernel.traits.name == "torch"):
-        return to_torch(run_once(case, arrays))
-    result = _by_pytorch(x, w, y, bias, op, geometry)
-    strides = strides_of(tuple(result.shape), channels_last)
-    return result if result.stride() == strides else result.new_empty_strided(result.shape, strides).copy_(result)
-
-
-def _by_pytorch(x: Any, w: Any, y: Any, bias: Any, op: str, geometry: Geometry) -> Any:
-    pad = [before for before, _ in geometry.pad]  # a swapped layer's is even
-    steps = (geometry.stride, pad, geometry.dilation, geometry.transposed, geometry.output_pad, geometry.groups)
-    if op == "fprop":
-        return torch.convolution(x, w, bias, *steps)
-    dx, dw, _ = torch.ops.aten.convolution_backward(y, x, w, None, *steps, [op == "dgrad", op == "wgrad", False])
-    return dx if op == "dgrad" else dw
+    return route_for(x, w, Geometry.from_flat(steps), channels_last, chooser, winners_only).compute(op, x, w, y, bias)
 
 
 def _like_result(x: Any, w: Any, y: Any, bias: Any, op: str, *arguments: Any) -> Any:
@@ -103,19 +97,8 @@ def _remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
 
 
 def _gradients(ctx: Any, gradient: Any) -> tuple[Any, ...]:
-    """The sum of conv(x, w) times y is linear in each of the three, and each pass is its derivative by one of them."""
-    written = ROLES[ctx.op][2]
-    tensors = dict(zip("xwy", ctx.saved_tensors, strict=True)) | {written: gradient}
-    found = [
-        torch.ops.convprof.conv(
-            tensors["x"], tensors["w"], None if name == "y" else tensors["y"], None, _OP_WRITING[name], *ctx.arguments
-        )
-        if needed and name != written
-        else None
-        for name, needed in zip("xwy", ctx.needs_input_grad, strict=False)
-    ]
-    bias = gradient.sum([0, *range(2, gradient.dim())]) if ctx.needs_input_grad[3] else None
-    return *found, bias, None, *[None] * len(ctx.arguments)
+    found = gradients(ctx, gradient, lambda op, x, w, y: torch.ops.convprof.conv(x, w, y, None, op, *ctx.arguments))
+    return *found, None, *[None] * len(ctx.arguments)
 
 
 _conv = torch.library.custom_op("convprof::conv", _compute, mutates_args=(), schema=_SCHEMA)

@@ -11,6 +11,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from convprof.api.geometry import Geometry, geometry_of, layer_fields
+from convprof.api.torch_library import allows_tf32
 from convprof.problems.importers.findings import Fields, Findings, Skipped, fields_of
 from convprof.problems.mistakes import Place
 
@@ -105,7 +106,7 @@ def _dtype(x: Any, w: Any) -> str:
     if not x.numel() or not w.numel():
         raise Skipped("a convolution of an empty tensor")
     dtype = DTYPES[x.dtype]
-    if dtype == "fp32" and x.is_cuda and torch.backends.cudnn.conv.fp32_precision == "tf32":
+    if dtype == "fp32" and x.is_cuda and allows_tf32():
         dtype = "tf32"
     return dtype
 

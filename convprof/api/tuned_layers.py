@@ -3,11 +3,28 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
+from convprof.api.choosing import chooser_for
 from convprof.api.geometry import Geometry, geometry_of
-from convprof.api.torch_op import convolve, is_transformed
+from convprof.api.torch_op import autocast, convolve, is_transformed
 from convprof.api.torch_recorder import DTYPES, computes_channels_last
+from convprof.api.torch_route import Route, is_watched, tensors_key
+
+_MOST_ROUTES = 256  # of one layer
+
+
+class Routes(dict[object, Route | None]):
+    """Empty in a copy or a pickle of its layer."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Routes, ()
+
+
+def _is_plain(x: Any, w: Any) -> bool:
+    is_known = x.device.type in ("cpu", "cuda") and x.dtype in DTYPES and x.layout is torch.strided
+    return is_known and x.device == w.device and x.dim() == w.dim() and x.numel() > 0
 
 
 class _Tuned(nn.Module):  # type: ignore[misc]
@@ -18,10 +35,14 @@ class _Tuned(nn.Module):  # type: ignore[misc]
 
     def forward(self, input: Any, *arguments: Any, **keywords: Any) -> Any:
         w = self.weight
+        if not (arguments or keywords or is_watched(input, w) or is_transformed()) and (route := self._route(input, w)):
+            x, w, bias = autocast(input, w, self.bias)
+            if not route.is_all_pytorchs(x, w, bias):
+                return route.apply("fprop", x, w, None, bias)
+            return super().forward(input)
         unbatched = input.dim() == w.dim() - 1
         x = input[None] if unbatched else input
-        is_plain = x.device.type == "cpu" and x.dtype in DTYPES and x.dim() == w.dim() and x.numel() > 0
-        if not is_plain or is_transformed():
+        if not _is_plain(x, w) or is_transformed():
             return super().forward(input, *arguments, **keywords)
         geometry = layer_geometry(self)
         if self.transposed:
@@ -35,6 +56,25 @@ class _Tuned(nn.Module):  # type: ignore[misc]
         channels_last = computes_channels_last(x, w)
         y = convolve(x, w, self.bias, geometry, self.convprof_table, self.convprof_kernels, channels_last, True)
         return y[0] if unbatched else y
+
+    def _route(self, x: Any, w: Any) -> Route | None:
+        """For a call that needs no padding or reshaping. It is kept: finding it takes longer than a call."""
+        kind = "cuda" if x.is_cuda else "cpu"
+        cast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+        settings = (self.stride, self.padding, self.dilation, self.padding_mode, self.output_padding)
+        key = (tensors_key(x, w), x.layout is torch.strided and x.stride(), w.stride(), cast, settings)
+        routes = self.__dict__.get("convprof_routes")
+        if routes is None or len(routes) > _MOST_ROUTES:
+            routes = self.convprof_routes = Routes()
+        if key not in routes:
+            found = None
+            if _is_plain(x, w) and self.padding_mode == "zeros" and self.padding != "same":
+                geometry = replace(layer_geometry(self), output_pad=tuple(self.output_padding))
+                chooser = chooser_for(self.convprof_table, self.convprof_kernels)
+                found = Route(geometry, computes_channels_last(x, w), chooser, winners_only=True)
+            routes[key] = found
+        route: Route | None = routes[key]
+        return route
 
     def _output_pad(self, x: Any, output_size: Any = None) -> tuple[int, ...]:
         steps = (self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation)

@@ -18,6 +18,48 @@ from convprof.results.case import Conditions
 from convprof.results.header import Machine
 
 
+def describe(index: int) -> tuple[Target, Machine, Sensors]:
+    """Without making the GPU the current one."""
+    device = cupy.cuda.Device(index)
+    sensors = Sensors(device.pci_bus_id)
+    handle = checked(cu.cuDeviceGet(index))
+
+    def attribute(name: str) -> int:
+        key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(checked(cu.cuDeviceGetAttribute(key, handle)))
+
+    target = Target(
+        "cuda",
+        arch_name(int(device.compute_capability)),
+        attribute("MULTIPROCESSOR_COUNT"),
+        attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+    )
+    sm_clock_mhz = max(attribute("CLOCK_RATE") // 1000, sensors.max_sm_clock_mhz() or 0)
+    memory_clock_mhz = attribute("MEMORY_CLOCK_RATE") // 1000
+    cuda_version = checked(cu.cuDriverGetVersion())
+    machine = Machine(
+        device=checked(cu.cuDeviceGetName(256, handle)).split(b"\0")[0].decode(),
+        kind="cuda",
+        arch=target.arch,
+        sm_count=target.sm_count,
+        memory_bytes=checked(cu.cuDeviceTotalMem(handle)),
+        l2_bytes=attribute("L2_CACHE_SIZE"),
+        max_sm_clock_mhz=sm_clock_mhz,
+        memory_clock_mhz=memory_clock_mhz,
+        power_limit_w=sensors.power_limit_w(),
+        bandwidth_gbps=round(2 * memory_clock_mhz * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8e3, 1),
+        peak_tflops=peak_tflops(target, sm_clock_mhz),
+        driver=sensors.driver_version(),
+        libraries={
+            "python": platform.python_version(),
+            "cuda": f"{cuda_version // 1000}.{cuda_version % 1000 // 10}",
+            "nvrtc": nvrtc_version(),
+            "cupy": cupy.__version__,
+        },
+    )
+    return target, machine, sensors
+
+
 class CudaDevice(Device):
     xp = cupy
     slice_elements = 1 << 26
@@ -28,42 +70,7 @@ class CudaDevice(Device):
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._stream.use()
         self.stream = self._stream.ptr
-        self._sensors = Sensors(self._device.pci_bus_id)
-        handle = checked(cu.cuDeviceGet(index))
-
-        def attribute(name: str) -> int:
-            key = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-            return int(checked(cu.cuDeviceGetAttribute(key, handle)))
-
-        self.target = Target(
-            "cuda",
-            arch_name(int(self._device.compute_capability)),
-            attribute("MULTIPROCESSOR_COUNT"),
-            attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-        )
-        sm_clock_mhz = max(attribute("CLOCK_RATE") // 1000, self._sensors.max_sm_clock_mhz() or 0)
-        memory_clock_mhz = attribute("MEMORY_CLOCK_RATE") // 1000
-        cuda_version = checked(cu.cuDriverGetVersion())
-        self.machine = Machine(
-            device=checked(cu.cuDeviceGetName(256, handle)).split(b"\0")[0].decode(),
-            kind="cuda",
-            arch=self.target.arch,
-            sm_count=self.target.sm_count,
-            memory_bytes=checked(cu.cuDeviceTotalMem(handle)),
-            l2_bytes=attribute("L2_CACHE_SIZE"),
-            max_sm_clock_mhz=sm_clock_mhz,
-            memory_clock_mhz=memory_clock_mhz,
-            power_limit_w=self._sensors.power_limit_w(),
-            bandwidth_gbps=round(2 * memory_clock_mhz * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8e3, 1),
-            peak_tflops=peak_tflops(self.target, sm_clock_mhz),
-            driver=self._sensors.driver_version(),
-            libraries={
-                "python": platform.python_version(),
-                "cuda": f"{cuda_version // 1000}.{cuda_version % 1000 // 10}",
-                "nvrtc": nvrtc_version(),
-                "cupy": cupy.__version__,
-            },
-        )
+        self.target, self.machine, self._sensors = describe(index)
 
     def address(self, array: Array) -> int:
         return int(array.data.ptr)

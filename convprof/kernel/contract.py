@@ -97,3 +97,4 @@ class Kernel:
     configs: Callable[[Problem, Target], Sequence[Config] | str]
     build: Callable[[Problem, Config, Target], Built]
     bind: Callable[[Built, Operands], Bound]
+    priority: int = 0  # a Python call with no winner tries the highest first

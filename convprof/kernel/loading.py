@@ -72,7 +72,8 @@ def load(ref: KernelRef, device_kind: str | None = None) -> Kernel:
         deterministic=bool(getattr(module, "DETERMINISTIC", False)),
     )
     quick = getattr(module, "QUICK_CONFIGS", None if peer else _QUICK_CONFIGS)
-    return Kernel(traits, features, quick, steps.configs, _returning(Built, steps.build), _returning(Bound, steps.bind))
+    build, bind = _returning(Built, steps.build), _returning(Bound, steps.bind)
+    return Kernel(traits, features, quick, steps.configs, build, bind, int(getattr(module, "PRIORITY", 0)))
 
 
 def _returning(kind: type[_Result], step: Callable[..., object]) -> Callable[..., _Result]:

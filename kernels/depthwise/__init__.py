@@ -29,6 +29,7 @@ from .costs import estimate_clocks
 DEVICE = "cuda"
 FEATURES = ("epilogue", "view", "filter_scale")
 DETERMINISTIC = True
+PRIORITY = 2
 QUICK_CONFIGS = 8
 ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 

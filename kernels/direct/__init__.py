@@ -26,6 +26,7 @@ from convprof.kernel import (
 DEVICE = "cuda"
 FEATURES = ("epilogue", "view", "filter_scale")
 DETERMINISTIC = True
+PRIORITY = -1
 ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 
 _SOURCE = Path(__file__).with_name("direct.cu")

@@ -26,6 +26,7 @@ from .tiles import group_sides, product_of
 DEVICE = "cuda"
 FEATURES = ("epilogue", "view", "filter_scale")
 DETERMINISTIC = True
+PRIORITY = 2
 QUICK_CONFIGS = 8
 ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 

@@ -26,6 +26,7 @@ from .wgrad_plan import WgradPlan, WgradTiling
 DEVICE = "cuda"
 FEATURES = ("epilogue", "view", "filter_scale")
 DETERMINISTIC = True
+PRIORITY = 1
 QUICK_CONFIGS = 6
 ARCHS = ("sm_90a",)
 

@@ -25,6 +25,7 @@ from .plan import Plan, Tiling
 DEVICE = "cuda"
 FEATURES = ("epilogue", "view", "filter_scale")
 DETERMINISTIC = True
+PRIORITY = 2
 QUICK_CONFIGS = 4
 ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 

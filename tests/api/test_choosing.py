@@ -90,7 +90,7 @@ def test_the_current_winner_is_found_among_others(tuned):
 
 
 def test_a_gpu_kernel_is_refused():
-    with pytest.raises(InputError, match="direct needs a GPU"):
+    with pytest.raises(InputError, match="direct runs on cuda, and the tensors are on cpu"):
         chosen(kernels="direct")
 
 

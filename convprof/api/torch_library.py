@@ -1,0 +1,63 @@
+"""PyTorch, on the CPU or a GPU."""
+
+from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from convprof.api.libraries import Held, Library, dtype_named
+from convprof.api.places import cpu, gpu
+from convprof.errors import MismatchError
+from convprof.problems.elements import ELEMENTS
+from convprof.problems.problem import Axes
+
+_DTYPES = {name: getattr(torch, element.numpy_name) for name, element in ELEMENTS.items()}
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def allows_tf32() -> bool:
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")
+
+
+class PyTorch(Library):
+    def __init__(self, device: Any) -> None:
+        super().__init__(gpu(device.index) if device.type == "cuda" else cpu())
+        self._device, self._index = device, device.index if device.type == "cuda" else None
+
+    def hold(self, name: str, tensor: Any) -> Held:
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise MismatchError(f"{name} is a sparse, nested or oneDNN tensor; pass a plain one")
+        plain = tensor.detach().resolve_neg()
+        return Held(self, plain, tuple(plain.shape), plain.stride(), dtype_named(name, plain.dtype))
+
+    def empty(self, shape: Axes, strides: Axes, dtype: str) -> Any:
+        return torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device=self._device)
+
+    def address(self, array: Any) -> int:
+        address: int = array.data_ptr()
+        return address
+
+    def copy(self, to: Any, source: Any) -> None:
+        with torch.inference_mode(to.is_inference()):
+            to.copy_(source)
+
+    def signature(self, tensor: Any) -> Hashable:
+        if type(tensor) is not torch.Tensor or tensor.layout is not torch.strided or tensor.is_nested:
+            return None
+        if tensor.is_neg() or (tensor.requires_grad and torch.is_grad_enabled()):
+            return None
+        return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
+
+    def mark_written(self, array: Any) -> None:
+        torch.autograd.graph.increment_version(array)
+
+    def current_stream(self) -> int:
+        return 0 if self._index is None else torch._C._cuda_getCurrentRawStream(self._index)
+
+    def on(self, stream: int) -> AbstractContextManager[object]:
+        if stream == self.current_stream():
+            return nullcontext()
+        wrapped = torch.cuda.ExternalStream(stream, self._device) if stream else torch.cuda.default_stream(self._device)
+        scope: AbstractContextManager[object] = torch.cuda.stream(wrapped)
+        return scope
