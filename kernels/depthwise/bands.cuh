@@ -26,7 +26,7 @@ template <class Of> struct Twins {
 
   INLINE Twins(const Start& start, u32 index) {
     constexpr Box box = Of::box();
-    const Spot row = Spot{0, 0, index < COUNT}.moved_by<0, 3>(box, start, index / (ACROSS * PAIRS));
+    const Spot row = Spot{0, 0, true}.moved_by<0, 3>(box, start, index / (ACROSS * PAIRS));
     const Spot channel = row.moved_by<4, 5>(box, start, index % ACROSS);
     spots[0] = channel.moved_by<3, 4>(box, start, index / ACROSS % PAIRS * 2);
     spots[1] = channel.moved_by<3, 4>(box, start, index / ACROSS % PAIRS * 2 + 1);

@@ -52,17 +52,17 @@ template <class Of, int THREADS, class Visit> INLINE void for_each_spot(const St
 }
 
 // The threads share COUNT items. Each reads AT_ONCE before it writes any, so that their loads are in flight together.
-// `read` also gets indices past the last.
+// Spare threads repeat the last item: behind a branch, the compiler would make each load wait for the one before.
 template <int COUNT, int THREADS, int AT_ONCE, class Read, class Write> INLINE void in_batches(Read read, Write write) {
   constexpr int EACH = ceil_div(COUNT, THREADS), BATCH = ceil_div(EACH, ceil_div(EACH, AT_ONCE));
 #pragma unroll 1
   for (int first = 0; first < COUNT; first += BATCH * THREADS) {
+    const auto index = [&](int i) { return min(first + i * THREADS + int(threadIdx.x), COUNT - 1); };
     decltype(read(0)) values[BATCH];
 #pragma unroll
-    for (int i = 0; i < BATCH; i++) values[i] = read(first + i * THREADS + threadIdx.x);
+    for (int i = 0; i < BATCH; i++) values[i] = read(index(i));
 #pragma unroll
-    for (int i = 0; i < BATCH; i++)
-      if (first + i * THREADS + threadIdx.x < COUNT) write(first + i * THREADS + threadIdx.x, values[i]);
+    for (int i = 0; i < BATCH; i++) write(index(i), values[i]);
   }
 }
 
@@ -75,7 +75,7 @@ template <class Of, int THREADS, class T> INLINE void load_box(const T* tensor, 
     });
   } else {  // too small for cp.async
     constexpr int COUNT = box.count(0, 5);
-    const auto spot = [&](int index) { return Spot{0, 0, index < COUNT}.moved_by<0, 5>(box, start, index); };
+    const auto spot = [&](int index) { return Spot{0, 0, true}.moved_by<0, 5>(box, start, index); };
     in_batches<COUNT, THREADS, 16>([&](int index) { return load_if<T, 1>(spot(index).exists, tensor + spot(index).global); },
                                    [&](int index, Vector<T, 1> value) { shared[spot(index).shared] = value.at[0]; });
   }

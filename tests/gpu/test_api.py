@@ -189,4 +189,4 @@ def test_explain_measures_alternatives(cli):
     problem = "n=32 c=30 size=56 k=64 filter=3 pad=1 dtype=fp32 layout=nchw"
     result = cli("explain", problem, "--kernel", "own", "--kernel", "torch", "--tune", "off", "--format", "json")
     assert result.exit_code == 0, result.stderr
-    assert any("fp16" in row["problem"] and row["time_us"] > 0 for row in result.rows)
+    assert {row["problem"].count("dtype=tf32") for row in result.rows if row["time_us"]} == {0, 1}
