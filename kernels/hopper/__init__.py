@@ -40,7 +40,7 @@ def configs(problem: Problem, target: Target) -> Sequence[Config] | str:
         return f"needs {need}"
     plans = (wgrad_tilings if problem.op == "wgrad" else tilings).ranked(problem, target)
     offered = [asdict(plan.tiling) | asdict(plan.feed) for plan in plans[:_MOST_CONFIGS]]
-    return offered or "needs a window that the copy engine can follow; mma takes this problem"
+    return offered or "needs too large a copy of its input; direct takes this problem"
 
 
 def _unmet_need(problem: Problem, target: Target) -> str | None:

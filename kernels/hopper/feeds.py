@@ -12,7 +12,6 @@ from .tensor_maps import can_gather
 
 _ROW_BYTES = (128, 64, 32)
 _MOST_FOLDED_BYTES = 48  # of a pixel; wider ones fill a row of their own well enough
-_MOST_COPY_BYTES = 8 << 30
 _MOST_INNER_TAPS = 16
 _MOST_WASTE = 1.35
 _MOST_MERGED_COLUMNS = 24  # of a phase
@@ -81,7 +80,7 @@ def feeds(problem: Problem) -> list[Feed]:
 
 def _is_usable(product: Product) -> bool:
     fits = product.is_pointwise or product.is_planar or can_gather(product.axes[-product.problem.rank :])
-    return fits and not product.unmet_limit() and (not product.fold or product.source.copy_bytes <= _MOST_COPY_BYTES)
+    return fits and not product.unmet_limit() and not product.has_oversized_copy
 
 
 def _feeds(problem: Problem, fold: int) -> Iterator[Feed]:

@@ -20,7 +20,8 @@ ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 def configs(problem: Problem, target: Target) -> Sequence[Config] | str:
     if need := unmet_tensor_core_need(problem, target) or product_of(problem, 0).unmet_limit():
         return f"needs {need}; direct takes this problem"
-    return [asdict(tiling) for tiling in ranked(problem, target)]
+    offered = [asdict(tiling) for tiling in ranked(problem, target)]
+    return offered or "needs too large a copy of its input; direct takes this problem"
 
 
 def build(problem: Problem, config: Config, target: Target) -> Built:

@@ -36,7 +36,8 @@ def ranked(problem: Problem, target: Target) -> list[Tiling]:
     """Each with its shapes compiled in, and then each with shapes at run time."""
     plain = product_of(problem, 0)
     is_narrow = plain.source.channels * ELEMENTS[plain.dtype].bytes < 16 and plain.window[2].taps > 1
-    folds = [fold for fold in range(1 + is_narrow) if not product_of(problem, fold).unmet_limit()]
+    products = (product_of(problem, fold) for fold in range(1 + is_narrow))
+    folds = [each.fold for each in products if not (each.unmet_limit() or each.has_oversized_copy)]
     plans = [Plan(problem, replace(tiling, fold=fold), target) for fold in folds for tiling in _TILINGS]
     best_first = [plan.tiling for plan in sorted(filter(_is_sensible, plans), key=estimate_clocks)]
     return best_first + [replace(tiling, shapes="runtime") for tiling in best_first]

@@ -15,6 +15,7 @@ from convprof.problems.elements import ELEMENTS
 from convprof.problems.problem import Axes, Problem, strides_of
 
 VECTOR_BYTES = 16
+_MOST_COPY_BYTES = 8 << 30
 _MOST_INDICES = 2**31 - 2**16  # the last tile overhangs
 
 
@@ -239,6 +240,12 @@ class Product:
         if max(self.filter_bytes, p.groups * self.columns * self.taps * self.source.width) > _MOST_INDICES // 4:
             return "smaller filters"
         return None
+
+    @property
+    def has_oversized_copy(self) -> bool:
+        """Padding or folding a few channels multiplies a tensor's size, which a large one has no room for."""
+        largest = max(self.source.copy_bytes, self.gradient.copy_bytes if self.problem.op == "wgrad" else 0)
+        return largest > max(_MOST_COPY_BYTES, 2 * self.problem.bytes)
 
     def fields(self) -> Fields:
         p, out = self.problem, self.out_tensor

@@ -1,4 +1,4 @@
-"""What can be known of hopper, mma and stem without a GPU. tests/gpu checks their answers."""
+"""What can be known of the fast CUDA kernels without a GPU. tests/gpu checks their answers."""
 
 from itertools import product
 from math import prod
@@ -8,16 +8,24 @@ import pytest
 
 from convprof.kernel.gemm import Product
 from convprof.problems.sources import load_problems
-from tests.random_problems import random_problems, wide_problems
+from tests.random_problems import depthwise_problems, grouped_problems, random_problems, wide_problems
 
 
 def build(cli, *arguments, arch="sm_90a"):
     return cli("build", *arguments, "--arch", arch, "--tune", "off", "--format", "json")
 
 
-@pytest.mark.parametrize("kernel", ["hopper", "mma"])
-def test_problems_of_every_kind_compile_within_shared_memory(cli, kernel):
-    result = build(cli, *wide_problems(9, 8), "--kernel", kernel)
+@pytest.mark.parametrize(
+    ("kernel", "problems"),
+    [
+        ("hopper", wide_problems),
+        ("mma", wide_problems),
+        ("depthwise", depthwise_problems),
+        ("grouped", grouped_problems),
+    ],
+)
+def test_problems_of_every_kind_compile_within_shared_memory(cli, kernel, problems):
+    result = build(cli, *problems(9, 8), "--kernel", kernel)
     assert result.exit_code == 0, result.stderr
     assert max(row["shared_bytes"] for row in result.rows) <= 227 * 1024
 
@@ -36,6 +44,8 @@ def test_run_time_shapes_need_one_binary(cli, tmp_path, monkeypatch):
         ("hopper", "dtype=fp32", "sm_90a", "direct takes this problem"),
         ("hopper", "dtype=tf32 op=wgrad", "sm_90a", "mma takes this problem"),
         ("mma", "dtype=fp16", "sm_75", "sm_80 or later"),
+        ("mma", "groups=16 n=1000000", "sm_80", "too large a copy"),
+        ("grouped", "groups=4 dtype=tf32", "sm_80", "mma takes this problem"),
         ("stem", "dtype=fp16", "sm_80", "up to 8 input channels"),
     ],
 )
