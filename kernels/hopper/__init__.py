@@ -38,8 +38,11 @@ _MOST_CONFIGS = 32
 def configs(problem: Problem, target: Target) -> Sequence[Config] | str:
     if need := _unmet_need(problem, target):
         return f"needs {need}"
-    plans = (wgrad_tilings if problem.op == "wgrad" else tilings).ranked(problem, target)
-    offered = [asdict(plan.tiling) | asdict(plan.feed) for plan in plans[:_MOST_CONFIGS]]
+    plans: list[Plan | WgradPlan] = []
+    plans += (wgrad_tilings if problem.op == "wgrad" else tilings).ranked(problem, target)[:_MOST_CONFIGS]
+    if problem.op == "fprop" and problem.groups == 1:
+        plans += [plan for plan in tilings.plain(problem, target) if plan not in plans]
+    offered = [asdict(plan.tiling) | asdict(plan.feed) for plan in plans]
     return offered or "needs too large a copy of its input; direct takes this problem"
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from math import ceil
+from math import ceil, inf
 
 from convprof.kernel import ELEMENTS, Problem, Target
 from convprof.kernel.gemm import round_up
@@ -37,6 +37,13 @@ def ranked(problem: Problem, target: Target) -> list[Plan]:
     return sorted(filter(_is_sensible, plans), key=estimate_clocks)
 
 
+def plain(problem: Problem, target: Target) -> list[Plan]:
+    """Every round tiling on the simplest feed, however it ranks, so that `--config` can always pin one."""
+    plans = (Plan(problem, feed, target, tiling) for feed in feeds(problem)[:1] for tiling in _every_tiling())
+    filled = (plan for plan in plans if plan.tiling.tile_n < 2 * max(plan.columns, 16))
+    return [plan for plan in filled if _is_sensible(plan, lone_consumer_rounds=inf if plan.columns <= 32 else 2)]
+
+
 def _every_tiling() -> Iterator[Tiling]:
     yield from (Tiling(*each) for each in _COOPERATIVE)
     for tiling in (Tiling(*each, 2, pingpong=True) for each in _PINGPONG):
@@ -54,7 +61,7 @@ def _fitted(tiling: Tiling, columns: int, problem: Problem) -> Tiling:
     return replace(tiling, tile_n=round_up(ceil(columns / across), multiple))
 
 
-def _is_sensible(plan: Plan) -> bool:
+def _is_sensible(plan: Plan, lone_consumer_rounds: float = 2) -> bool:
     tiling, sms = plan.tiling, plan.target.sm_count
     if tiling.tile_m >= 2 * max(plan.product.rows, 64) or plan.box_rows > MOST_GATHERED_ROWS:
         return False
@@ -69,7 +76,7 @@ def _is_sensible(plan: Plan) -> bool:
     if tiling.split > 1:
         return plan.phases == 1 and plan.steps >= 2 * tiling.split and plan.grid <= sms
     if tiling.consumers == 1:
-        return plan.rounds <= 2
+        return plan.rounds <= lone_consumer_rounds
     if tiling.resident:
         return plan.tiles_across <= sms and plan.rounds > 2
     if tiling.pingpong:

@@ -30,6 +30,12 @@ def test_problems_of_every_kind_compile_within_shared_memory(cli, kernel, proble
     assert max(row["shared_bytes"] for row in result.rows) <= 227 * 1024
 
 
+def test_a_tiling_that_ranks_low_can_be_pinned(cli):
+    pins = [f"--config={pin}" for pin in ("tile_m=128", "tile_n=64", "pingpong=false", "reuse=false")]
+    result = build(cli, "n=128 c=64 size=56 k=40 filter=3 pad=1", "--kernel", "hopper", *pins)
+    assert [(row["config"]["tile_m"], row["config"]["tile_n"]) for row in result.rows] == [(128, 64)]
+
+
 def test_run_time_shapes_need_one_binary(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("CONVPROF_CACHE", str(tmp_path / "cache"))
     problems = ["n=2 c=64 size=9x7 k=72 filter=3 pad=1", "n=5 c=16 size=[900] k=200 filter=5 stride=3 dilation=2"]
