@@ -17,6 +17,8 @@ SOME_OF_EDGE = [
     "--match",
     "fp8*",
     "--match",
+    "int8*",
+    "--match",
     "stem",
     "--match",
     "multiplier*",

@@ -59,14 +59,14 @@ def test_every_hopper_config_passes_the_dense_edge_problems(run_cases, hopper):
 
 
 def test_every_hopper_config_passes_random_problems(run_cases, hopper):
-    result = run_cases(*dense_problems(seed=1, count=6), "--kernel", "hopper", "--tune", "full", "--check-only")
+    result = run_cases(*dense_problems(seed=1, count=12), "--kernel", "hopper", "--tune", "full", "--check-only")
     assert (troubles(result), result.exit_code) == ([], 0)
     for key in ("pingpong", "resident", "split"):
         assert len({case["config"][key] for case in result.cases}) > 1
 
 
-def test_hopper_passes_the_fused_problems_that_it_takes(run_cases, hopper):
-    result = run_cases("fused", "--kernel", "hopper", "--check-only")
+def test_every_hopper_config_passes_the_fused_problems_that_it_takes(run_cases, hopper):
+    result = run_cases("fused", "--kernel", "hopper", "--tune", "full", "--check-only")
     assert failures(result) == []
     assert all(case["status"] == "ok" for case in result.cases if case["name"].startswith(("dense.", "many.")))
 
@@ -169,7 +169,7 @@ def test_tensors_of_over_two_billion_elements(run_cases, hopper):
     ids=["direct", "hopper-edge", "hopper-fused", "mma-edge", "mma-fused", "stem", "depthwise", "grouped"],
 )
 def test_memcheck_is_clean(kernel, sources, tmp_path, hopper):
-    run = ["run", *sources, "--kernel", kernel, "--check-only", "-o", tmp_path / "run.jsonl"]
+    run = ["run", *sources, "--kernel", kernel, "--tune", "full", "--check-only", "-o", tmp_path / "run.jsonl"]
     names = (
         "hopper_",
         "mma_",
