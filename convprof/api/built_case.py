@@ -13,12 +13,8 @@ from convprof.problems.elements import ELEMENTS
 from convprof.problems.problem import ROLES, Axes, Problem
 from convprof.results.case import Config
 
-NAMES = (
-    "x",
-    "w",
-    "y",
-    "bias",
-)  # as the user states the problem. Addresses are theirs, the workspace's and the prepared
+# As the user states the problem. Addresses are theirs, the workspace's and the prepared data's.
+NAMES = ("x", "w", "y", "bias")
 _SHIFTS = tuple(256 * odd for odd in (3, 5, 7, 11, 13, 17))
 _PEER_LOCK = RLock()  # a library's one handle is given each caller's stream in turn
 

@@ -9,7 +9,7 @@ from math import ceil, gcd, prod
 from pathlib import Path
 from typing import NamedTuple
 
-from convprof.kernel import ELEMENTS, Operands, Problem, Target
+from convprof.kernel import ELEMENTS, Operands, Problem, Target, strides_of
 from convprof.kernel.gemm import Box, Side, blocks_per_sm, constants, five, initializer, stride_fields
 
 
@@ -187,18 +187,13 @@ class Blocks(ABC):
         own = {"images": shape.problem.n, "channels": shape.channels, "tile_images": self.tile[0], "slab": self.tile[1]}
         own |= {"channels_last": shape.channels_last, "multiplier": shape.multiplier, "flipped": shape.out == "x"}
         own |= {"threads": self.threads, "blocks_per_sm": self.blocks_per_sm, "slices": self.slices}
-        residual = pitches_of(shape.sizes[shape.out], shape.channels_last)
+        residual = strides_of(shape.sizes[shape.out], shape.channels_last)
         named = zip(("SOURCE", "OUT", "RESIDUAL"), (*strides, residual), strict=True)
         macros = {f"{name}_STRIDES": f"(Strides{initializer(stride_fields(tuple(each)))})" for name, each in named}
         macros |= {name: f"(Walk{initializer(walk)})" for name, walk in zip("DHW", self.walks, strict=True)}
         return constants(own | dict(values), macros) + "".join(
             box.text(name, self.threads) for name, box in boxes.items()
         )
-
-
-def pitches_of(extents: Sequence[int], channels_last: bool) -> tuple[int, ...]:
-    _, c, d, h, w = extents
-    return (d * h * w * c, 1, h * w * c, w * c, c) if channels_last else (c * d * h * w, d * h * w, h * w, w, 1)
 
 
 def arguments(operands: Operands) -> bytes:

@@ -6,9 +6,10 @@ from functools import cached_property, lru_cache
 from math import ceil, gcd, prod
 from typing import NamedTuple
 
+from convprof.kernel import strides_of
 from convprof.kernel.gemm import Box, round_up
 
-from .blocks import Blocks, Shape, Walk, pitches_of
+from .blocks import Blocks, Shape, Walk
 
 _LONGEST_CHUNK = 16  # taps
 _LONGEST_REACH = 64  # of a chunk
@@ -132,13 +133,13 @@ class CoresPlan(Blocks):
     def source_strides(self) -> tuple[int, ...]:
         shape = self.shape
         return (
-            pitches_of(self.source_extents, shape.channels_last) if self.config.stages else shape.strides[shape.source]
+            strides_of(self.source_extents, shape.channels_last) if self.config.stages else shape.strides[shape.source]
         )
 
     @cached_property
     def out_strides(self) -> tuple[int, ...]:
         shape = self.shape
-        return pitches_of(self.out_extents, shape.channels_last) if self.stages_out else shape.strides[shape.out]
+        return strides_of(self.out_extents, shape.channels_last) if self.stages_out else shape.strides[shape.out]
 
     @cached_property
     def source_run(self) -> int:
