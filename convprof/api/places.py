@@ -1,6 +1,5 @@
 """The CPU or one GPU, as a Python call uses it: without changing the caller's current device or stream."""
 
-import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -36,9 +35,6 @@ class Place:
     def as_in_a_run(self, stream: int) -> Iterator[None]:
         """The state that a kernel's own Python code finds in the profiler."""
         yield
-
-    def copy(self, to: int, source: int, size_bytes: int, stream: int) -> None:
-        ctypes.memmove(to, source, size_bytes)
 
     def wait_for(self, stream: int) -> None:
         """Unless it is being captured."""

@@ -8,6 +8,7 @@ from convprof.api.choosing import AnyPath, Kernels, chooser_for
 from convprof.api.geometry import Padding, PerAxis, geometry_of
 from convprof.api.libraries import Held, Library
 from convprof.api.passes import held_tensors, packed, require_fit, require_output, require_packed
+from convprof.api.places import Gpu
 from convprof.api.tensors import library_of, stream_for
 from convprof.errors import MismatchError
 from convprof.problems.problem import Problem
@@ -85,19 +86,20 @@ class ConvPlan:
         case, library, old = self._case, self._library, self._constants
         if bias is not None and not case.problem.uses("bias"):
             raise MismatchError("this plan was made without a bias; make another")
-        handle, in_place = stream_for(library, stream), bool(old.copies) and case.place.target.kind == "cuda"
+        handle = stream_for(library, stream)
+        in_place_on = case.place if old.copies and isinstance(case.place, Gpu) else None
         with library.on(handle):
             given = held_tensors(w=weight, bias=bias)
             for name, tensor in given.items():
                 require_fit(case, name, tensor)
             copies = dict(old.copies)
             for name, tensor in given.items():
-                if in_place:
+                if in_place_on:
                     source = packed(case, name, tensor, handle)
-                    case.place.copy(copies[name].address, source.address, case.sizes[name], handle)
+                    in_place_on.copy(copies[name].address, source.address, case.sizes[name], handle)
                 else:
                     copies[name] = tensor.packed_copy(case.problem.channels_last, handle)
-            buffer = old.buffer if in_place else library.scratch(case.prepared_bytes + 1)
+            buffer = old.buffer if in_place_on else library.scratch(case.prepared_bytes + 1)
             bias_address = copies["bias"].address if "bias" in copies else 0
             new = _Constants(copies, buffer, copies["w"].address, bias_address, library.address(buffer))
             if case.prepares:
