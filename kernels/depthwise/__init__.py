@@ -1,6 +1,6 @@
 """Depthwise convolutions of any rank and filter, native in both layouts, with the shape compiled in."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict
 from functools import lru_cache
 
@@ -22,9 +22,10 @@ from convprof.kernel.gemm import OPTIONS, adder, compile_adder, slices_bytes, va
 
 from .bands import Bands, BandsPlan
 from .blocks import Blocks, arguments, shape_of
-from .candidates import on_bands, on_cores
+from .candidates import on_bands, on_cores, on_strips
 from .cores import Cores, CoresPlan
-from .costs import estimate_clocks
+from .costs import Plan, estimate_clocks
+from .strips import Strips, StripsPlan
 
 DEVICE = "cuda"
 FEATURES = ("epilogue", "view", "filter_scale")
@@ -36,6 +37,11 @@ ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 _DTYPES = ("fp32", "tf32", "fp16", "bf16")
 _MOST_CONFIGS = 32
 _LONGEST_AXIS = 2**30
+_METHODS: dict[str, tuple[Callable[..., Plan], Callable[..., object]]] = {
+    "cores": (CoresPlan, Cores),
+    "bands": (BandsPlan, Bands),
+    "strips": (StripsPlan, Strips),
+}
 
 
 @lru_cache(maxsize=64)
@@ -49,22 +55,25 @@ def configs(problem: Problem, target: Target) -> Sequence[Config] | str:
         return "needs filters of fewer than 2^30 elements; direct takes this problem"
     if any(abs(walk.origin) + walk.out * walk.stride + walk.reach + walk.size > _LONGEST_AXIS for walk in shape.walks):
         return "needs padded axes shorter than 2^30; direct takes this problem"
-    plans: list[CoresPlan | BandsPlan] = [*on_cores(shape, target), *dict.fromkeys(on_bands(shape, target))]
-    offered = [
-        {"method": plan.name} | asdict(plan.config) for plan in varied(plans, estimate_clocks, _kind)[:_MOST_CONFIGS]
-    ]
+    plans: list[Plan] = [*on_cores(shape, target), *dict.fromkeys(on_bands(shape, target)), *on_strips(shape, target)]
+    ranked = varied(plans, estimate_clocks, _kind)
+    chosen = ranked[:_MOST_CONFIGS]
+    for method in _METHODS:  # so that `--config` can pin any
+        chosen += [plan for plan in ranked if plan.name == method][:QUICK_CONFIGS]
+    offered = [{"method": plan.name} | asdict(plan.config) for plan in dict.fromkeys(chosen)]
     return offered or "needs fewer than 2^31 blocks; direct takes this problem"
 
 
-def _kind(plan: CoresPlan | BandsPlan) -> Hashable:
+def _kind(plan: Plan) -> Hashable:
+    if isinstance(plan, StripsPlan):
+        return plan.config.post
     return (plan.config.thread, plan.config.stages) if isinstance(plan, CoresPlan) else plan.tile[1]
 
 
-def plan_of(problem: Problem, config: Config, target: Target) -> CoresPlan | BandsPlan:
+def plan_of(problem: Problem, config: Config, target: Target) -> Plan:
     values = {key: tuple(value) if isinstance(value, list) else value for key, value in config.items()}
-    if values.pop("method") == "bands":
-        return BandsPlan(shape_of(problem), target, Bands(**values))  # type: ignore[arg-type]
-    return CoresPlan(shape_of(problem), target, Cores(**values))  # type: ignore[arg-type]
+    plan, parse = _METHODS[str(values.pop("method"))]
+    return plan(shape_of(problem), target, parse(**values))
 
 
 def build(problem: Problem, config: Config, target: Target) -> Built:

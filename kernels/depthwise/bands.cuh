@@ -36,6 +36,7 @@ template <class Of> struct Twins {
 
 template <class Of> INLINE void load_planes(const In* tensor, In* planes, const Start& start) {
   if constexpr (CHANNELS_LAST) {
+    tensor = corner_of<Of>(tensor, start);
     using Run = Vector<In, Twins<Of>::RUN>;
     in_batches<Twins<Of>::COUNT, THREADS, 6>(
         [&](int index) {
@@ -55,6 +56,7 @@ template <class Of> INLINE void load_planes(const In* tensor, In* planes, const 
 
 template <class Of> INLINE void store_planes(Out* tensor, const Out* planes, const Start& start) {
   if constexpr (CHANNELS_LAST) {
+    tensor = corner_of<Of>(tensor, start);
 #pragma unroll 2
     for (int index = threadIdx.x; index < Twins<Of>::COUNT; index += THREADS) {
       const Twins<Of> twins(start, index);
@@ -66,7 +68,7 @@ template <class Of> INLINE void store_planes(Out* tensor, const Out* planes, con
       }
 #pragma unroll
       for (int i = 0; i < 2; i++)
-        if (twins.spots[i].exists) store_whole(tensor + twins.spots[i].global, runs[i]);
+        if (twins.spots[i].exists) store_global(tensor + twins.spots[i].global, runs[i]);
     }
   } else {
     store_box<Of, THREADS>(tensor, planes, start);

@@ -1,4 +1,4 @@
-"""What a config of the kernels on tensor cores means for a problem."""
+"""What a config of bands.cu and bands_wgrad.cu means for a problem."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,14 +44,11 @@ class BandsPlan(Blocks):
 
     @cached_property
     def band(self) -> int:
-        return ceil(self.shape.walks[2].reach / 8) + 1
+        return len(self.shape.walks[2].band(8))
 
     @cached_property
     def _band_start(self) -> int:
-        """As well aligned as it can be without a longer band."""
-        w = self.shape.walks[2]
-        room = 8 * (self.band - 1) - w.reach
-        return next(w.origin // run * run for run in (8, 4, 2, 1) if w.origin % run <= room)
+        return self.shape.walks[2].band(8).start
 
     @cached_property
     def held(self) -> range:

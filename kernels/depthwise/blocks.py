@@ -1,4 +1,4 @@
-"""What the plans of both methods share: how blocks divide the outputs, and the constants of blocks.cuh."""
+"""What the plans of all methods share: how blocks divide the outputs, and the constants of blocks.cuh."""
 
 import struct
 from abc import ABC, abstractmethod
@@ -38,6 +38,13 @@ class Walk(NamedTuple):
     def step(self) -> int:
         """From one block's patch to the next; 0 if there is no other."""
         return self.tile * self.stride // self.divisor * (self.tiles > 1)
+
+    def band(self, block: int, word: int = 1) -> range:
+        """The starts of the fewest blocks of inputs that a block of outputs reads, as well aligned as they can be."""
+        count = ceil((self.reach + self.origin % word) / block) + 1
+        room = block * (count - 1) - self.reach
+        start = next(self.origin // run * run for run in (8, 4, 2, 1) if run <= block and self.origin % run <= room)
+        return range(start, start + count * block, block)
 
 
 @dataclass(frozen=True)
@@ -191,9 +198,7 @@ class Blocks(ABC):
         named = zip(("SOURCE", "OUT", "RESIDUAL"), (*strides, residual), strict=True)
         macros = {f"{name}_STRIDES": f"(Strides{initializer(stride_fields(tuple(each)))})" for name, each in named}
         macros |= {name: f"(Walk{initializer(walk)})" for name, walk in zip("DHW", self.walks, strict=True)}
-        return constants(own | dict(values), macros) + "".join(
-            box.text(name, self.threads) for name, box in boxes.items()
-        )
+        return constants(own | dict(values), macros) + "".join(box.text(name) for name, box in boxes.items())
 
 
 def arguments(operands: Operands) -> bytes:

@@ -5,11 +5,12 @@ from itertools import product
 from math import ceil, gcd, prod
 
 from convprof.kernel import Target
-from convprof.kernel.gemm import even_shares, round_up
+from convprof.kernel.gemm import even_shares, fits_an_sm, round_up
 
 from .bands import Bands, BandsPlan
-from .blocks import Shape, Walk
+from .blocks import Blocks, Shape, Walk
 from .cores import Cores, CoresPlan, work_of
+from .strips import Strips, StripsPlan, block_columns
 
 _MOST_SUMS = 64
 _MOST_SUMS_OF_A_PLANE = 100
@@ -20,6 +21,8 @@ _MOST_THREADS = 512
 _MOST_WASTE = 1.34
 _FEWEST_BAND_TAPS = 5
 _LONGEST_BAND = 20
+_LONGEST_STRIP_BAND = 5
+_MOST_STRIP_PRODUCTS = 900
 
 
 def on_cores(shape: Shape, target: Target) -> Iterator[CoresPlan]:
@@ -29,9 +32,15 @@ def on_cores(shape: Shape, target: Target) -> Iterator[CoresPlan]:
         for block, stages in product(_blocks(shape, thread), stagings):
             plan = CoresPlan(shape, target, Cores(thread, block, stages))
             is_regular = not stages or all(walk.tiles == 1 or walk.tile % walk.divisor == 0 for walk in plan.walks)
-            fits = plan.registers <= _MOST_REGISTERS and plan.registers * round_up(plan.threads, 128) <= 65_536
-            if is_regular and fits and plan.shared_bytes <= target.shared_bytes and plan.grid < 2**31:
+            if is_regular and _fits(plan):
                 yield plan
+
+
+def _fits(plan: Blocks) -> bool:
+    has_room = plan.registers <= _MOST_REGISTERS and fits_an_sm(
+        plan.target, plan.threads, plan.registers, plan.shared_bytes
+    )
+    return has_room and plan.grid < 2**31
 
 
 def _counts(walk: Walk, wanted: tuple[int, ...]) -> list[int]:
@@ -83,10 +92,15 @@ def _slabs(shape: Shape, vector: int, pixels: int) -> set[int]:
     }
 
 
+def _suits_tensor_cores(shape: Shape, target: Target) -> bool:
+    d, h, w = shape.walks
+    is_plain = shape.multiplier == 1 and d.taps == 1 and max(shape.problem.stride) == 1
+    return target.capability >= 80 and shape.source_bytes == 2 and is_plain and max(h.taps, w.taps) >= _FEWEST_BAND_TAPS
+
+
 def on_bands(shape: Shape, target: Target) -> Iterator[BandsPlan]:
-    (d, h, w), problem = shape.walks, shape.problem
-    is_plain = shape.multiplier == 1 and d.taps == 1 and max(problem.stride) == 1
-    if target.capability < 80 or shape.source_bytes != 2 or not is_plain or max(h.taps, w.taps) < _FEWEST_BAND_TAPS:
+    (_, h, w), problem = shape.walks, shape.problem
+    if not _suits_tensor_cores(shape, target):
         return
     slabs = {min(shape.channels, each) for each in ((4, 8, 16, 32) if shape.channels_last else (1, 2, 4, 8, 16))}
     widths = even_shares(ceil(w.out / 8), (4, 8) if h.out > 1 else (8, 16))
@@ -96,6 +110,34 @@ def on_bands(shape: Shape, target: Target) -> Iterator[BandsPlan]:
         tasks = slab * (h.taps if shape.is_wgrad else ceil(images * down / 16))
         for warps in sorted({min(tasks, 8), min(tasks, 16)}):
             plan = BandsPlan(shape, target, Bands((images, slab, 1, down, 8 * blocks), warps))
-            fits = plan.shared_bytes <= target.shared_bytes and plan.registers * round_up(plan.threads, 128) <= 65_536
-            if fits and plan.band <= _LONGEST_BAND and plan.grid < 2**31:
+            if plan.band <= _LONGEST_BAND and _fits(plan):
                 yield plan
+
+
+def on_strips(shape: Shape, target: Target) -> Iterator[StripsPlan]:
+    _, h, w = shape.walks
+    if shape.is_wgrad or not _suits_tensor_cores(shape, target) or h.reach > _WIDEST_LINE:
+        return
+    step, unit = block_columns(shape.channels_last), 8 if shape.channels_last else 1
+    slabs = even_shares(ceil(shape.channels / unit), (2, 4, 8) if shape.channels_last else (1, 2, 4, 8))
+    for rows, blocks in product(
+        *map(sorted, (even_shares(h.out, (1, 2, 4, 7)), even_shares(ceil(w.out / step), (1, 2, 4))))
+    ):
+        post = (rows, blocks * step)
+        for (images, *spatial), slab in product(_tiles_of_posts(shape, post), sorted(slabs)):
+            plan = StripsPlan(shape, target, Strips(post, (images, slab * unit, 1, *spatial)))
+            is_short = plan.band <= _LONGEST_STRIP_BAND and plan.products <= _MOST_STRIP_PRODUCTS
+            if is_short and plan.threads <= _MOST_THREADS and _fits(plan):
+                yield plan
+
+
+def _tiles_of_posts(shape: Shape, post: tuple[int, int]) -> list[tuple[int, int, int]]:
+    """Images, rows and columns."""
+    (_, h, w), (rows, columns), found = shape.walks, post, set()
+    strips, spans = ceil(h.out / rows), ceil(w.out / columns)
+    for posts, widest in product((16, 32, 64), (32, 64) if shape.channels_last else (128,)):
+        (across,) = even_shares(spans, [posts if strips == 1 else min(posts, widest // columns)])
+        (down,) = even_shares(strips, [posts // across])
+        (images,) = even_shares(shape.problem.n, [posts // (down * across)])
+        found.add((images, down * rows, across * columns))
+    return sorted(found)

@@ -1,15 +1,17 @@
 """A model of a plan's time, in clocks. Its rates are fitted to an H100."""
 
-from collections import Counter
-from functools import lru_cache
 from math import ceil, gcd, prod
 from typing import NamedTuple
 
 from convprof.kernel.gemm import Box, overlapped
 
 from .bands import BandsPlan
+from .banks import passes
 from .blocks import Blocks
 from .cores import CoresPlan
+from .strips import StripsPlan
+
+Plan = CoresPlan | BandsPlan | StripsPlan
 
 _MEMORY_RATE = 15  # bytes a clock and SM
 _FETCH_RATE = 47
@@ -25,7 +27,9 @@ _SCATTER_CLOCKS = 2.9
 _IN_PLACE_SLOWDOWN = 2.1
 _CODE_CLOCKS = 2.2  # for each instruction, the first time that it is fetched
 _BAND_SLOWDOWN = 1.2
+_STRIP_SLOWDOWN = 1.1
 _MMA_CLOCKS = 2.7
+_STRIP_MMA_CLOCKS = 1.9
 _LEAVING_CLOCKS = 5.9  # for each sum of a wgrad's warp
 _SLICE_RATE = 280
 
@@ -40,9 +44,9 @@ class _Turn(NamedTuple):
     waits: float
 
 
-def estimate_clocks(plan: CoresPlan | BandsPlan) -> float:
+def estimate_clocks(plan: Plan) -> float:
     shape, sms, warps = plan.shape, plan.target.sm_count, ceil(plan.threads / 32)
-    turn = _on_cores(plan) if isinstance(plan, CoresPlan) else _on_bands(plan)
+    turn = _turn(plan)
     copies = sum(_copy_clocks(box) for box in plan.boxes.values())
     chunks = plan.chunks if shape.is_wgrad else 1
     needed, out = shape.problem.bytes / (plan.places * plan.slabs), prod(plan.tile) * shape.out_bytes
@@ -57,6 +61,8 @@ def estimate_clocks(plan: CoresPlan | BandsPlan) -> float:
     total = blocks * turns * each + _LATENCY_CLOCKS + min(busy, memory) * min(blocks, plan.blocks_per_sm) / 2
     if isinstance(plan, BandsPlan):
         total *= _BAND_SLOWDOWN
+    elif isinstance(plan, StripsPlan):
+        total = total * _STRIP_SLOWDOWN + turn.instructions / warps * _CODE_CLOCKS
     else:
         total += plan.work.products * plan.config.thread[0] * _CODE_CLOCKS
     if not shape.is_wgrad:
@@ -64,6 +70,12 @@ def estimate_clocks(plan: CoresPlan | BandsPlan) -> float:
     sums = plan.work.chunk_h * plan.work.chunk_w * plan.config.thread[0] if isinstance(plan, CoresPlan) else 0
     slices = 4 * plan.slices * shape.channels * shape.problem.taps
     return total + blocks * warps * sums * _LEAVING_CLOCKS / 4 + slices / _SLICE_RATE
+
+
+def _turn(plan: Plan) -> _Turn:
+    if isinstance(plan, CoresPlan):
+        return _on_cores(plan)
+    return _on_bands(plan) if isinstance(plan, BandsPlan) else _on_strips(plan)
 
 
 def _segments(plan: Blocks, moved: float) -> float:
@@ -96,13 +108,13 @@ def _on_cores(plan: CoresPlan) -> _Turn:
     (_, h, w), (_, channel, _, row, column) = plan.walks, plan.source_strides
     steps = (vector * channel, columns * w.stride // w.divisor * column, rows * h.stride // h.divisor * row)
     order = (0, 1, 2) if shape.channels_last else (1, 2, 0)
-    passes = _passes(access, tuple((lanes[i], steps[i] * shape.source_bytes % 4096) for i in order))
-    passes *= 1 if stages else _IN_PLACE_SLOWDOWN
+    each = passes(access, tuple((lanes[i], steps[i] * shape.source_bytes % 4096) for i in order))
+    each *= 1 if stages else _IN_PLACE_SLOWDOWN
     # In place and channels first, each lane of a store or of a load of weights goes to a line of its own.
     scattered = (
         0 if stages or shape.channels_last else 8 * stores * (plan.out_run < columns) + weights * 32 / prod(lanes[1:])
     )
-    shared = chunks * (loads * passes + weights * vector) + stores * max(1, plan.out_run * vector * shape.out_bytes / 2)
+    shared = chunks * (loads * each + weights * vector) + stores * max(1, plan.out_run * vector * shape.out_bytes / 2)
     shared += scattered
     if stages:
         source, waits = float(prod(plan.source_extents)), _LATENCY_CLOCKS * (stages == 1)
@@ -110,20 +122,6 @@ def _on_cores(plan: CoresPlan) -> _Turn:
         source = plan.threads * vector * work.rows * work.columns * chunks / 2
         waits = _LATENCY_CLOCKS + chunks * work.rows * _IN_PLACE_LATENCY_CLOCKS
     return _Turn(warps * instructions + staged_weights, warps * shared, 0, source * shape.source_bytes, waits)
-
-
-@lru_cache(maxsize=8192)
-def _passes(access_bytes: int, digits: tuple[tuple[int, int], ...]) -> float:
-    """Through the banks, for a warp's load. Its lanes count in these digits: how many, and bytes apart."""
-    together, width = 128 // max(4, access_bytes), max(4, access_bytes)
-    places = set()
-    for lane in range(together):
-        address = 0
-        for count, step in digits:
-            lane, digit = divmod(lane, count)
-            address += digit * (step or 4096)
-        places.add(address // width)
-    return 32 / together * max(Counter(place % together for place in places).values())
 
 
 def _on_bands(plan: BandsPlan) -> _Turn:
@@ -145,3 +143,14 @@ def _on_bands(plan: BandsPlan) -> _Turn:
         2 * prod(plan.source_extents) * sectors**0.5,
         _LATENCY_CLOCKS,
     )
+
+
+def _on_strips(plan: StripsPlan) -> _Turn:
+    warps, units = plan.threads // 32, plan.units
+    loads, stores = 2 * plan.read_rows * plan.read_blocks, 2 * plan.config.post[0] * plan.blocks
+    weights = plan.walks[1].taps * plan.band
+    instructions = plan.products + loads * (3 + units) + weights + stores * (2 + units) + 200
+    shared = loads * plan.passes(plan.source_strides) + stores * plan.passes(plan.out_strides) + weights * units
+    copied = (prod(plan.source_extents) + 2 * prod(plan.tile)) / 64
+    tensor = warps * plan.products * _STRIP_MMA_CLOCKS
+    return _Turn(warps * instructions, warps * shared + copied, tensor, 2 * prod(plan.source_extents), _LATENCY_CLOCKS)

@@ -39,6 +39,8 @@ def configs(problem: Problem, target: Target) -> Sequence[Config] | str:
         return f"takes only groups of 2 to {_MOST_CHANNELS} channels"
     if need := unmet_tensor_core_need(problem, target) or product_of(problem).unmet_limit():
         return f"needs {need}; direct takes this problem"
+    if product_of(problem).has_oversized_copy:
+        return "needs too large a copy of its input; direct takes this problem"
     if problem.dtype not in ("fp16", "bf16"):
         return f"needs fp16 or bf16 (got {problem.dtype}); mma takes this problem"
     plans = ranked(problem, target)[:_MOST_CONFIGS]

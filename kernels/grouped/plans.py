@@ -80,6 +80,7 @@ class Wgrad(Tiles):
 
     teams: int
     stages: int
+    together: int = 2  # the most blocks on an SM
 
     source = Path(__file__).with_name("wgrad.cu")
     _MOST_WARP_TAPS = 9
@@ -122,7 +123,7 @@ class Wgrad(Tiles):
 
     @cached_property
     def slices(self) -> int:
-        wanted = max(1, self.target.sm_count * min(2, self.blocks_per_sm) // (self.slabs * self.rounds))
+        wanted = max(1, self.target.sm_count * min(self.together, self.blocks_per_sm) // (self.slabs * self.rounds))
         return ceil(self.tiles / ceil(self.tiles / wanted))
 
     @property

@@ -6,7 +6,7 @@ from math import ceil, prod
 from typing import TypeVar
 
 from convprof.kernel import Problem, Target
-from convprof.kernel.gemm import even_shares, overlapped, round_up, varied
+from convprof.kernel.gemm import even_shares, fits_an_sm, overlapped, round_up, varied
 
 from .plans import Gather, Wgrad
 from .tiles import product_of
@@ -32,8 +32,9 @@ def ranked(problem: Problem, target: Target) -> list[Gather] | list[Wgrad]:
     columns, (d, _, w) = product_of(problem).columns, product_of(problem).axes
     if problem.op == "wgrad":
         slabs = sorted({min(slab, round_up(columns, 16)) for slab in (16, 32, 64)})
-        each = product(_tiles(problem), slabs, sorted({1, min(d.taps * w.taps, 3)}), (2, 3))
-        return _varied(Wgrad(problem, target, *tile, *rest) for tile, *rest in each)
+        each = product(_tiles(problem), slabs, sorted({1, min(d.taps * w.taps, 3)}), (2, 3, 4), (1, 2))
+        plans = (Wgrad(problem, target, *tile, *rest) for tile, *rest in each)
+        return _varied(plan for plan in plans if plan.together <= plan.blocks_per_sm)
     slabs = sorted({min(slab, round_up(columns, 8)) for slab in (8, 32, 64)})
     return _varied(Gather(problem, target, *tile, slab) for tile, slab in product(_tiles(problem), slabs))
 
@@ -56,21 +57,13 @@ def _tiles(problem: Problem) -> list[tuple[tuple[int, int, int], int]]:
 
 
 def _fits(plan: Gather | Wgrad) -> bool:
-    h = plan.product.axes[1]
+    d, h, _ = plan.product.axes
     if plan.registers > _MOST_REGISTERS or plan.strip * h.stride + h.reach > _TALLEST_STRIP:
         return False
-    if (
-        isinstance(plan, Gather)
-        and plan.slices // plan.product.axes[0].taps * plan.strip * plan.slab // 8 > _LONGEST_CODE
-    ):
+    if isinstance(plan, Gather) and plan.slices // d.taps * plan.strip * plan.slab // 8 > _LONGEST_CODE:
         return False
-    has_registers = plan.registers * round_up(32 * plan.warps, 128) <= 65_536
-    return (
-        plan.warps <= _MOST_WARPS
-        and has_registers
-        and plan.shared_bytes <= plan.target.shared_bytes
-        and plan.grid < 2**31
-    )
+    has_room = fits_an_sm(plan.target, 32 * plan.warps, plan.registers, plan.shared_bytes)
+    return has_room and plan.warps <= _MOST_WARPS and plan.grid < 2**31
 
 
 def estimate_clocks(plan: Gather | Wgrad) -> float:

@@ -150,7 +150,7 @@ class Tiles(ABC):
         }
         macros["PRODUCT"] = initializer(product.fields())
         macros["FILTERS"] = initializer(filter_fields(Product(problem, problem.dtype)))
-        texts = (_box(*box).text(name, 32 * self.warps) for name, box in boxes.items())
+        texts = (_box(*box).text(name) for name, box in boxes.items())
         return constants(own | dict(values), macros) + "".join(texts)
 
 

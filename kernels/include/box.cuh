@@ -10,15 +10,17 @@ struct Side {
 
 struct Box {
   Side sides[5];
-  int spread, run;
+  int run;
 
   __device__ constexpr int count(int side) const { return side == 4 ? sides[4].extent / run : sides[side].extent; }
   __device__ constexpr int count(int first, int end) const { return first == end ? 1 : count(first) * count(first + 1, end); }
+  __device__ constexpr int spread(int threads, int side = 0) const { return count(side + 1, 5) <= threads ? side : spread(threads, side + 1); }
 };
 
 // A box's first n, c, d, h and w in its tensor.
 struct Start { int at[5]; };
 
+// From the box's first element.
 struct Spot {
   i64 global;
   int shared;
@@ -31,24 +33,44 @@ struct Spot {
       const Side& side = box.sides[a];
       const int step = (a == FIRST ? index : index % box.count(a)) * (a == 4 ? box.run : 1);
       const int at = start.at[side.axis] * side.scale + step;
-      spot = {spot.global + at * side.stride, spot.shared + step * side.pitch, spot.exists && u32(at) < side.size};
+      spot = {spot.global + step * side.stride, spot.shared + step * side.pitch, spot.exists && u32(at) < side.size};
       index /= box.count(a);
     }
     return spot;
   }
 };
 
-// `Of::box()` is the box.
-template <class Of, int THREADS, class Visit> INLINE void for_each_spot(const Start& start, Visit visit) {
+// Where the box's first element is, or would be. `Of::box()` is the box.
+template <class Of, class T> INLINE T* corner_of(T* tensor, const Start& start) {
   constexpr Box box = Of::box();
-  constexpr int SPREAD = box.spread, INNER = box.count(SPREAD, 5), OUTER = box.count(0, SPREAD);
-#pragma unroll(OUTER < 4 ? 4 : 1)
-  for (int first = 0; first < INNER; first += THREADS) {
-    if (first + threadIdx.x >= INNER) break;
-    const Spot inner = Spot{0, 0, true}.moved_by<SPREAD, 5>(box, start, first + threadIdx.x);
-#pragma unroll(OUTER <= 36 ? OUTER : 8)
-    for (int i = 0; i < OUTER; i++) visit(inner.moved_by<0, SPREAD>(box, start, i));
-  }
+#pragma unroll
+  for (int a = 0; a < 5; a++) tensor += start.at[box.sides[a].axis] * box.sides[a].scale * box.sides[a].stride;
+  return tensor;
+}
+
+// Calls `visit(global, shared, exists)` for each run. The threads cover the sides after SPREAD and as many layers of
+// SPREAD as they can, so that a thread's runs lie at constant distances from its first.
+template <class Of, int THREADS, class T, class Visit> INLINE void for_each_run(T* tensor, const Start& start, Visit visit) {
+  constexpr Box box = Of::box();
+  constexpr int SPREAD = box.spread(THREADS), INNER = box.count(SPREAD + 1, 5), OUTER = box.count(0, SPREAD);
+  constexpr int STEPS = ceil_div(box.count(SPREAD), THREADS / INNER), LAYERS = ceil_div(box.count(SPREAD), STEPS);
+  if (threadIdx.x >= LAYERS * INNER) return;
+  const u32 layer = threadIdx.x / INNER;
+  const Spot inner = Spot{0, 0, true}.moved_by<SPREAD + 1, 5>(box, start, threadIdx.x % INNER);
+  const Spot first = inner.moved_by<SPREAD, SPREAD + 1>(box, start, layer);
+  T* mine = settled(corner_of<Of>(tensor, start) + first.global);
+  constexpr Side side = box.sides[SPREAD];
+  constexpr int STEP = LAYERS * (SPREAD == 4 ? box.run : 1);
+  const int at = start.at[side.axis] * side.scale + layer * (STEP / LAYERS);
+#pragma unroll(OUTER * STEPS <= 36 ? OUTER : ceil_div(8, STEPS))
+  for (int i = 0; i < OUTER; i++)
+#pragma unroll(STEPS <= 36 ? STEPS : 8)
+    for (int j = 0; j < STEPS; j++) {
+      if ((j + 1) * LAYERS > box.count(SPREAD) && layer + j * LAYERS >= box.count(SPREAD)) break;
+      const Spot along{j * STEP * side.stride, j * STEP * side.pitch, inner.exists && u32(at + j * STEP) < side.size};
+      const Spot spot = along.moved_by<0, SPREAD>(box, start, i);
+      visit(mine + spot.global, first.shared + spot.shared, spot.exists);
+    }
 }
 
 // The threads share COUNT items. Each reads AT_ONCE before it writes any, so that their loads are in flight together.
@@ -70,11 +92,12 @@ template <int COUNT, int THREADS, int AT_ONCE, class Read, class Write> INLINE v
 template <class Of, int THREADS, class T> INLINE void load_box(const T* tensor, T* shared, const Start& start) {
   constexpr Box box = Of::box();
   if constexpr (box.run * sizeof(T) >= 4) {
-    for_each_spot<Of, THREADS>(start, [&](const Spot& spot) {
-      copy_async<Of::box().run * sizeof(T)>(shared_address(shared) + spot.shared * int(sizeof(T)), tensor + spot.global, spot.exists);
+    for_each_run<Of, THREADS>(tensor, start, [&](const T* from, int to, bool exists) {
+      copy_async<Of::box().run * sizeof(T)>(shared_address(shared) + to * int(sizeof(T)), from, exists);
     });
   } else {  // too small for cp.async
     constexpr int COUNT = box.count(0, 5);
+    tensor = corner_of<Of>(tensor, start);
     const auto spot = [&](int index) { return Spot{0, 0, true}.moved_by<0, 5>(box, start, index); };
     in_batches<COUNT, THREADS, 16>([&](int index) { return load_if<T, 1>(spot(index).exists, tensor + spot(index).global); },
                                    [&](int index, Vector<T, 1> value) { shared[spot(index).shared] = value.at[0]; });
@@ -82,9 +105,9 @@ template <class Of, int THREADS, class T> INLINE void load_box(const T* tensor, 
 }
 
 template <class Of, int THREADS, class T> INLINE void store_box(T* tensor, const T* shared, const Start& start) {
-  for_each_spot<Of, THREADS>(start, [&](const Spot& spot) {
-    const auto run = load_if<T, Of::box().run>(true, shared + spot.shared);
-    if (spot.exists) store_whole(tensor + spot.global, run);
+  for_each_run<Of, THREADS>(tensor, start, [&](T* to, int from, bool exists) {
+    const auto run = load_if<T, Of::box().run>(true, shared + from);
+    if (exists) store_global(to, run);
   });
 }
 

@@ -24,3 +24,27 @@ template <class T, int COUNT> INLINE void store_whole(T* to, const Vector<T, COU
   memcpy(&bits, &vector, sizeof bits);
   *reinterpret_cast<decltype(bits)*>(to) = bits;
 }
+
+// Written in C++ behind a test, a wide store may be split into words.
+template <class V> INLINE void store_global(void* to, const V& vector) {
+  u32 words[4] = {};
+  memcpy(words, &vector, sizeof vector);
+#define STORE(type, registers) \
+  asm volatile("st.global." type " [%0], " registers ";" ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory")
+  if constexpr (sizeof vector == 1) STORE("u8", "%1");
+  else if constexpr (sizeof vector == 2) STORE("u16", "%1");
+  else if constexpr (sizeof vector == 4) STORE("u32", "%1");
+  else if constexpr (sizeof vector == 8) STORE("v2.u32", "{%1, %2}");
+  else STORE("v4.u32", "{%1, %2, %3, %4}");
+#undef STORE
+}
+
+// Hides how an address came about, so that the compiler adds constants to it and does not work it out again.
+INLINE u32 settled(u32 address) {
+  asm("" : "+r"(address));
+  return address;
+}
+template <class T> INLINE T* settled(T* address) {
+  asm("" : "+l"(address));
+  return address;
+}

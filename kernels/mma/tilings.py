@@ -4,6 +4,7 @@ from dataclasses import replace
 from math import ceil
 
 from convprof.kernel import ELEMENTS, Problem, Target
+from convprof.kernel.gemm import overlapped
 
 from .plan import Plan, Tiling, product_of
 
@@ -55,13 +56,13 @@ def estimate_clocks(plan: Plan) -> float:
     warp_m, warp_n, slices = tiling.tile_m // tiling.warps_m, tiling.tile_n // tiling.warps_n, tiling.step_bytes // 32
     multiply = tiling.tile_m * tiling.tile_n / 128 * slices * _MMA_CLOCKS
     shared = (tiling.warps_m * tiling.warps_n * (warp_m + warp_n) * tiling.step_bytes + plan.stage_bytes) / 128
-    step = (multiply**3 + shared**3 + (plan.stage_bytes / _FETCH_RATE) ** 3) ** (1 / 3)
+    step = overlapped(multiply, shared, plan.stage_bytes / _FETCH_RATE)
     store = (
         tiling.tile_m * tiling.tile_n * (4 if plan.is_wgrad else ELEMENTS[plan.problem.out_dtype].bytes) / _STORE_RATE
     )
     # A last wave that is not full keeps its SMs almost as long as a full one.
     blocks = ceil(plan.grid / sms / plan.blocks_per_sm) * plan.blocks_per_sm / 2 + ceil(plan.grid / sms) / 2
     alone = _BLOCK_CLOCKS + plan.steps * max(step, _LATENCY_CLOCKS / (tiling.stages - 1)) + store
-    busy = (blocks * (plan.steps * step + store)) ** 3 + (ceil(blocks / plan.blocks_per_sm) * alone) ** 3
+    busy = overlapped(blocks * (plan.steps * step + store), ceil(blocks / plan.blocks_per_sm) * alone)
     copies = 2 * plan.product.source.copy_bytes + plan.is_wgrad * 4 * plan.grid * tiling.tile_m * tiling.tile_n
-    return float((busy + (plan.problem.bytes / _MEMORY_RATE) ** 3) ** (1 / 3) + copies / _MEMORY_RATE)
+    return overlapped(busy, plan.problem.bytes / _MEMORY_RATE) + copies / _MEMORY_RATE

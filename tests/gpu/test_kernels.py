@@ -2,6 +2,7 @@ import random
 import shutil
 import subprocess
 import sys
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -114,8 +115,23 @@ def test_stem_takes_random_problems(run_cases):
 def test_depthwise_takes_random_problems(run_cases, op):
     result = run_cases(*depthwise_problems(6, 20, images=(1, 3, 70), op=op), "--kernel", "depthwise", "--check-only")
     assert (troubles(result), result.exit_code) == ([], 0)
-    assert {case["config"]["method"] for case in result.cases} == {"cores", "bands"}
+    assert {case["config"]["method"] for case in result.cases} >= {"cores", "bands"}
     assert {case["config"].get("stages") for case in result.cases} >= {0, 1}
+
+
+def strip_problems(seed, count):
+    """Mostly what `strips` takes, with every type of output."""
+    kinds = {"op": ["fprop", "fprop", "dgrad"], "dtype": ["fp16", "bf16"], "stride": 1}
+    problems = depthwise_problems(seed, count, images=(1, 3, 21), **kinds)
+    outputs = ["", "", " out_dtype=fp32", "", " out_dtype=int8", " out_dtype=fp8_e4m3"]
+    return [each + outputs[index % len(outputs)] for index, each in enumerate(problems)]
+
+
+def test_depthwise_strips_take_random_problems(run_cases):
+    result = run_cases(*strip_problems(8, 90), "--kernel", "depthwise", "--config", "method=strips", "--check-only")
+    assert failures(result) == []
+    passed = [case for case in result.cases if case["status"] == "ok"]
+    assert {(case["op"], case["layout"]) for case in passed} >= set(product(["fprop", "dgrad"], ["nhwc", "nchw"]))
 
 
 @pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
@@ -164,9 +180,10 @@ def test_tensors_of_over_two_billion_elements(run_cases, hopper):
         ("mma", ["fused", *wide_problems(3, 8)]),
         ("stem", ["edge", *wide_problems(4, 8, op="fprop", groups=1, c=[1, 3, 4])]),
         ("depthwise", ["edge", "fused", *depthwise_problems(6, 10, images=(1, 3, 70))]),
+        ("depthwise", ["n=5 c=20 groups=depthwise size=14,37 filter=7 pad=3 layout=nhwc,nchw", *strip_problems(9, 6)]),
         ("grouped", grouped_problems(7, 6, images=(1, 3, 70))),
     ],
-    ids=["direct", "hopper-edge", "hopper-fused", "mma-edge", "mma-fused", "stem", "depthwise", "grouped"],
+    ids=["direct", "hopper-edge", "hopper-fused", "mma-edge", "mma-fused", "stem", "depthwise", "strips", "grouped"],
 )
 def test_memcheck_is_clean(kernel, sources, tmp_path, hopper):
     run = ["run", *sources, "--kernel", kernel, "--tune", "full", "--check-only", "-o", tmp_path / "run.jsonl"]

@@ -1,7 +1,7 @@
 """What the built-in CUDA kernels share on the host: convolutions as matrix products, and boxes of tensors."""
 
 from convprof.kernel.gemm.boxes import Box, Side, five
-from convprof.kernel.gemm.occupancy import blocks_per_sm, even_shares, overlapped, varied
+from convprof.kernel.gemm.occupancy import blocks_per_sm, even_shares, fits_an_sm, overlapped, varied
 from convprof.kernel.gemm.passes import Parts, Passes, filter_fields
 from convprof.kernel.gemm.product import Axis, Product, Rows, alignment, stride_fields
 from convprof.kernel.gemm.slices import adder, compile_adder, slices_bytes
@@ -28,6 +28,7 @@ __all__ = [
     "even_shares",
     "fed_type",
     "filter_fields",
+    "fits_an_sm",
     "five",
     "initializer",
     "overlapped",

@@ -50,12 +50,11 @@ class Box:
     def accesses(self) -> int:
         return prod(side.extent for side in self.sides) // self.run
 
-    def text(self, name: str, threads: int) -> str:
-        """A type with this box. Threads spread over its innermost sides until half are busy, and loop over the rest."""
+    def text(self, name: str) -> str:
+        """A type with this box."""
         sides = [*[Side(0, 1, 0, 1, 0, 0, scale=0)] * (5 - len(self.sides)), *self.sides]
-        spread = next((a for a in range(4, 0, -1) if prod(s.extent for s in sides[a:]) >= self.run * threads // 2), 0)
         fields = [[Wide(s.stride), s.axis, s.scale, s.extent, s.size, s.pitch] for s in sides]
-        value = initializer([fields, spread, self.run])
+        value = initializer([fields, self.run])
         return f"struct {name} {{ __device__ static constexpr Box box() {{ return {value}; }} }};\n"
 
 

@@ -22,6 +22,10 @@ def blocks_per_sm(target: Target, threads: int, registers: int, shared_bytes: in
     return max(1, min(warps // ceil(threads / 32), by_memory, _MOST_BLOCKS))
 
 
+def fits_an_sm(target: Target, threads: int, registers: int, shared_bytes: int) -> bool:
+    return ceil(threads / 128) * 32 * registers <= _REGISTERS_PER_QUARTER and shared_bytes <= target.shared_bytes
+
+
 def even_shares(units: int, limits: Iterable[int]) -> set[int]:
     """For each limit, the least share that needs no more shares than the limit does."""
     return {ceil(units / ceil(units / max(1, limit))) for limit in limits}
