@@ -13,7 +13,7 @@ from convprof.check.buffers import repeated
 from convprof.check.carrying import Ranged, through_epilogue
 from convprof.check.diagnosis import Diagnosis
 from convprof.check.inputs import Pattern
-from convprof.check.numbers import decode, round_whole_numbers, value_range
+from convprof.check.numbers import decode, round_whole_numbers, value_range, value_table
 from convprof.check.reference import WHOLE, Block, Reference
 from convprof.devices.device import Array
 from convprof.problems.elements import ELEMENTS
@@ -49,7 +49,7 @@ class Checker:
         """Every copy of the output is judged, then the inputs and the guard bands."""
         worst = 0.0
         for expected in self._expected(pattern):
-            share = float(self._shares(expected, self._got(expected.block)).max())
+            share = self._worst_share(expected)
             if not share <= 1:  # a NaN fails too
                 finding = self._explain(pattern)
                 damage = self._arena.damage(pattern)
@@ -58,6 +58,12 @@ class Checker:
         if damage := self._arena.damage(pattern):
             return Finding(Status.WRONG, damage)
         return Finding(Status.OK, error_share=round(worst, 4))
+
+    def _worst_share(self, expected: _Expected) -> float:
+        dtype, bits = self._problem.out_dtype, self._arena.out.elements[(slice(None), *expected.block)]
+        if ELEMENTS[dtype].bytes > 2 or expected.undefined is not None:
+            return float(self._shares(expected, self._got(expected.block)).max())
+        return self._arena.device.worst_share(value_table(self._xp, dtype), bits, expected.values, expected.bound)
 
     def _got(self, block: Block, copies: slice = slice(None)) -> Array:
         return decode(self._xp, self._arena.out.elements[(copies, *block)], self._problem.out_dtype)

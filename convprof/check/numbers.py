@@ -29,13 +29,13 @@ def encode(values: Array, dtype: str) -> Array:
 def decode(xp: Any, bits: Array, dtype: str) -> Array:
     """A new contiguous fp64 array."""
     if ELEMENTS[dtype].bytes <= 2:
-        return _table(xp, dtype).take(bits)
+        return value_table(xp, dtype).take(bits)
     return bits.view(numpy_dtype(dtype)).astype("float64", order="C")
 
 
 @cache
-def _table(xp: Any, dtype: str) -> Array:
-    """Infinities read as the largest value: a narrow output may either overflow or saturate."""
+def value_table(xp: Any, dtype: str) -> Array:
+    """By the bits of a narrow type. Infinities read as the largest value: an output may overflow or saturate."""
     every = np.arange(256 ** ELEMENTS[dtype].bytes).astype(bits_dtype(dtype))
     with np.errstate(invalid="ignore"):
         return xp.asarray(every.view(numpy_dtype(dtype)).astype("float64").clip(*value_range(dtype)))

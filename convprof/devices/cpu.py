@@ -42,6 +42,10 @@ class CpuDevice(Device):
     def synchronize(self) -> None:
         """Calls on the CPU have ended when they return."""
 
+    def worst_share(self, table: Array, codes: Array, expected: Array, bound: Array | float) -> float:
+        with np.errstate(all="ignore"):
+            return float(abs((table.take(codes) - expected) / bound).max())
+
     def record(self, calls: Sequence[Launch]) -> Replay:
         return Replay(calls, self.stream, "clock")
 

@@ -17,6 +17,17 @@ from convprof.devices.target import Target, arch_name, peak_tflops
 from convprof.results.case import Conditions
 from convprof.results.header import Machine
 
+# One pass, with no temporaries. Without their signs, doubles are ordered as their bits are, and NaNs come last.
+_raise_worst_share = cupy.ElementwiseKernel(
+    "raw float64 table, T code, float64 expected, float64 bound",
+    "raw uint64 worst",
+    """
+    unsigned long long bits = __double_as_longlong((table[code] - expected) / bound) & ~(1ull << 63);
+    if (bits > worst[0]) atomicMax(&worst[0], bits);
+    """,
+    "worst_share",
+)
+
 
 def describe(index: int) -> tuple[Target, Machine, Sensors]:
     """Without making the GPU the current one."""
@@ -89,6 +100,11 @@ class CudaDevice(Device):
 
     def time_us(self, replays: Sequence[Replay], lead: Replay | None) -> list[float]:
         return cuda_timer.time_us(replays, lead, self.stream)
+
+    def worst_share(self, table: Array, codes: Array, expected: Array, bound: Array | float) -> float:
+        worst = cupy.zeros(1, "uint64")
+        _raise_worst_share(table, codes, expected, bound, worst)
+        return float(worst.get().view("float64")[0])
 
     def private_memory(self) -> Callable[[], AbstractContextManager[object]]:
         # A graph keeps writing to the temporaries of its capture, so they must not return to the shared pool.

@@ -58,6 +58,10 @@ class Device(ABC):
     def time_us(self, replays: Sequence[Replay], lead: Replay | None) -> list[float]:
         """Run the replays in order and time each. `lead` may be run first, untimed, to queue them behind."""
 
+    @abstractmethod
+    def worst_share(self, table: Array, codes: Array, expected: Array, bound: Array | float) -> float:
+        """The largest |table[codes] − expected| / bound, or NaN if there is one."""
+
     def private_memory(self) -> Callable[[], AbstractContextManager[object]]:
         """A scope whose temporary arrays stay reserved for as long as the returned object lives."""
         return nullcontext
