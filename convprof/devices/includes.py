@@ -1,6 +1,7 @@
 """Hashes C++ source together with the headers that it includes."""
 
 import hashlib
+import os
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -20,11 +21,13 @@ def hash_with_includes(text: bytes, folder: Path, include_dirs: Sequence[Path] =
             continue
         looked_up.add(place)
         includer, name = place
-        path = next((path.resolve() for base in (includer, *include_dirs) if (path := base / name).is_file()), None)
-        if path and path not in seen:
-            seen.add(path)
-            status = path.stat()
-            content_hash, names = _scan(path, status.st_ctime_ns, status.st_size)
+        path = next((path for base in (includer, *include_dirs) if (path := base / name).is_file()), None)
+        if not path:
+            continue
+        status = path.stat()
+        if (file := (os.path.normpath(path), status.st_ino)) not in seen:  # resolve() takes a system call a folder
+            seen.add(file)
+            content_hash, names = _scan(path, status.st_ino, status.st_ctime_ns, status.st_size)
             digest.update(content_hash)
             pending.extend((path.parent, name) for name in names)
     return digest.hexdigest()
@@ -35,6 +38,6 @@ def included_names(text: bytes) -> list[str]:
 
 
 @lru_cache(maxsize=8192)
-def _scan(path: Path, _changed_ns: int, _size: int) -> tuple[bytes, list[str]]:
+def _scan(path: Path, _inode: int, _changed_ns: int, _size: int) -> tuple[bytes, list[str]]:
     text = path.read_bytes()
     return hashlib.sha256(text).digest(), included_names(text)

@@ -121,6 +121,8 @@ class Search:
             with self._blaming(kernel, choice, Status.CRASHED):
                 # A peer offers dozens of configs, so only those that would be reported are checked.
                 rivals = finalists if prunes and kernel.traits.peer and not choice.default else []
+                if not rivals:  # with any, there is data, and a check loads its own
+                    self._arena.load(Pattern.UNIFORM)
                 if finalist := self._try(Trial(self._arena, kernel, choice, built, self._send), rivals):
                     finalists.append(finalist)
             finalists.sort(key=lambda each: each.trial.rough_us)

@@ -21,6 +21,8 @@ _QUICK_CALL_US = 1000.0  # a slower call is timed roughly from one run
 
 
 class Trial:
+    """Makes its first call on the data that is in the arena."""
+
     def __init__(
         self, arena: Arena, kernel: Kernel, choice: Choice, built: Built, announce: Callable[[Step], None]
     ) -> None:
@@ -31,7 +33,6 @@ class Trial:
         self._prepared = Guarded(self._device, built.prepared_bytes, arena.copies if built.prepared_bytes else 1)
         self._bounds: list[Bound] = []
         self._poison_scratch()
-        arena.load(Pattern.UNIFORM)
         with self.running("making its first call"):
             self._bind(1)
             self.replay = self._device.record([self._bounds[0].launch])
