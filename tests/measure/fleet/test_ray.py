@@ -15,7 +15,7 @@ from convprof import __version__
 from convprof.measure.fleet.ray_session import PRIVATE_ENVIRONMENT
 from tests.measure.fleet.test_devices import gpus_by_problem, keys, records
 from tests.measure.test_interruptions import eventually
-from tests.sample_kernels import POINTWISE, ROOT, short_form
+from tests.sample_kernels import EXAMPLES, POINTWISE, ROOT, short_form
 
 pytestmark = pytest.mark.skipif(not find_spec("ray"), reason="needs Ray")
 
@@ -42,7 +42,8 @@ def stall(problem):
 def start(tmp_path, short_folder):
     """Ray reads its settings once in a process, so every part gets a process of its own."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
-    environment = inherited | {"PYTHONPATH": str(ROOT), "HOME": str(tmp_path), "RAY_AUTH_MODE": "disabled"}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = inherited | {"PYTHONPATH": path, "HOME": str(tmp_path), "RAY_AUTH_MODE": "disabled"}
     environment |= {"RAY_TMPDIR": short_folder, "TMPDIR": short_folder}
     with ExitStack() as stack:
 
@@ -137,6 +138,17 @@ def test_a_local_cluster_gives_up_on_a_deadly_problem_and_stops_on_ctrl_c(cli, w
     assert eventually(lambda: not processes_with_home(tmp_path))
     assert [record["status"] for record in records()] == ["ok", "crashed", "ok"]
     assert "2 workers were lost" in records()[1]["reason"]
+
+
+@pytest.mark.gpu
+def test_a_local_cluster_runs_a_users_cuda_kernel_on_the_gpus(cli, start):
+    kernels = ["--kernel", "direct", "--kernel", EXAMPLES / "one_thread_per_output", "--tune", "off"]
+    run = ["n=1,2 c=8 size=9 k=8 filter=3", *kernels, "--device", "cuda:all", "--cluster", "local"]
+    process = start("-m", "convprof", "run", *run, "-o", "run.jsonl")
+    _, errors = process.communicate(timeout=300)
+    assert process.returncode == 0, errors
+    assert [record["status"] for record in records()] == ["ok"] * 4
+    assert all(record["gpu"].startswith("GPU-") and record["timer"] == "graph" for record in records())
 
 
 def listening_addresses(pids):
