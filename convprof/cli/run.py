@@ -73,7 +73,8 @@ def run(
     from convprof.measure.provenance import make_header, require_same_conditions
     from convprof.measure.runner import Plan
     from convprof.measure.supervisor import introduce
-    from convprof.problems.sources import load_problems
+    from convprof.problems.sources import mentions
+    from convprof.problems.spool import ProblemSpool
     from convprof.results.agreement import joined
     from convprof.results.case_index import CaseIndex
     from convprof.results.header import Settings
@@ -81,11 +82,12 @@ def run(
     from convprof.results.tally import tally
 
     path = _output_path(output, resume, force)
-    problems, refs, settings = load_problems(sources, overrides, patterns), select(kernels), Settings(**options)
-    protect(path, junit, [*sources, *(ref.path for ref in refs)])
-    if shard:
-        problems = list(filter(shard.takes, problems))
-    with closing(CaseIndex()) as index:
+    problems = ProblemSpool(
+        each for each in mentions(sources, overrides, patterns) if not shard or shard.takes(each[1])
+    )
+    with closing(problems), closing(CaseIndex()) as index:
+        refs, settings = select(kernels), Settings(**options)
+        protect(path, junit, [*sources, *(ref.path for ref in refs)])
         stored = _index_stored(path, index) if resume and path.exists() else None
         resumed = [machine.device for machine in stored.machines] if stored else []
         with open_devices(Placement(device, cluster, each_gpu_model), refs, timeout, budget, resumed) as devices:

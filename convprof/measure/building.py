@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 
@@ -34,7 +34,7 @@ def compiler_threads(spare_cores: int) -> int:
 
 
 def build_all(
-    refs: Sequence[KernelRef], problems: Sequence[Problem], target: Target, settings: Settings, spare_cores: int = 0
+    refs: Sequence[KernelRef], problems: Collection[Problem], target: Target, settings: Settings, spare_cores: int = 0
 ) -> Iterator[BuildOutcome]:
     """In the order of the problems. Kernels with nothing to build ahead are left out."""
     loaded = [(ref, load(ref, "cpu")) for ref in refs]  # libraries that only running needs are not looked for

@@ -1,6 +1,6 @@
 """The plain data that passes between the parent and a worker."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 from convprof.devices.target import Target
@@ -90,7 +90,7 @@ class Prebuild:
 
     target: Target
     refs: tuple[KernelRef, ...]
-    problems: tuple[Problem, ...]
+    problems: Collection[Problem]
     settings: Settings
     slow: bool = False  # all these kernels have slow builds
 

@@ -1,6 +1,6 @@
 """One device's work: each problem in turn, then what waited for slow builds, then the repeats in fresh processes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 
 from convprof.kernel.choice import Choice
@@ -17,7 +17,7 @@ _GIVEN_UP = "the problem was given up"
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    problems: Sequence[Problem]
+    problems: Collection[Problem]
     settings: Settings
     repeats: int
     ledger: Ledger
@@ -34,18 +34,16 @@ class Runner:
 
     def run_all(self) -> None:
         self._supervisor.build_ahead(self._plan.problems, self._plan.settings)
-        self.run(self._plan.problems, self._supervisor.await_slow_builds)
+        self.run(lambda _: self._plan.problems, self._supervisor.await_slow_builds)
 
-    def run(self, problems: Iterable[Problem], await_slow_builds: Callable[[], None]) -> None:
-        """`problems` is walked once, and each is asked for only when the device is free for it."""
-        taken: list[Problem] = []
+    def run(self, problems: Callable[[int], Iterable[Problem]], await_slow_builds: Callable[[], None]) -> None:
+        """`problems` gives those of a repeat, and each is asked for only when the device is free for it."""
         for repeat in range(self._plan.repeats):
             if repeat:
                 self._supervisor.retire_worker()
-            for problem in taken if repeat else problems:
+            for problem in problems(repeat):
                 self._plan.starting(problem.name)
                 if not repeat:
-                    taken.append(problem)
                     self._adopt(problem)
                 self._measure(self._job(problem, repeat))
             if self._supervisor.deferred:

@@ -1,7 +1,7 @@
 """Keeps a worker at its jobs, through its faults and hangs."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from math import inf
 from typing import Self
@@ -100,22 +100,22 @@ class Supervisor:
         while self.target.kind == "cuda" and len(self._spares) < count:
             self._spares.append(self._spawn(self._device))
 
-    def build_ahead(self, problems: Sequence[Problem], settings: Settings) -> None:
+    def build_ahead(self, problems: Collection[Problem], settings: Settings) -> None:
         self.request_slow_builds(problems, settings)
         self.start_fast_builds(problems, settings)
 
-    def request_slow_builds(self, problems: Sequence[Problem], settings: Settings) -> None:
+    def request_slow_builds(self, problems: Collection[Problem], settings: Settings) -> None:
         if slow := tuple(ref for ref in self.refs if self.kernels[ref.name].slow_builds):
-            self._slow_request = Prebuild(self.target, slow, tuple(problems), settings, slow=True)
+            self._slow_request = Prebuild(self.target, slow, problems, settings, slow=True)
             if self.target.kind == "cuda":
                 self._start_slow_builder()
 
-    def start_fast_builds(self, problems: Sequence[Problem], settings: Settings) -> None:
+    def start_fast_builds(self, problems: Collection[Problem], settings: Settings) -> None:
         fast = {name for name, kernel in self.kernels.items() if kernel.builds_ahead and not kernel.slow_builds}
         refs = tuple(ref for ref in self.refs if ref.name in fast)
         if self.target.kind == "cuda" and refs and len(problems) > 1:
             self._builder = self._spawn("cpu")
-            self._builder.send(Prebuild(self.target, refs, tuple(problems), settings))
+            self._builder.send(Prebuild(self.target, refs, problems, settings))
 
     def _start_slow_builder(self) -> Worker:
         if not self._slow_builder:

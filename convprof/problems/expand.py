@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import product
 from math import prod
@@ -15,6 +15,8 @@ from convprof.problems.mistakes import Mistakes, closest, shortened
 from convprof.problems.names import generated_name, swept_suffix
 from convprof.problems.problem import Problem
 from convprof.problems.resolve import Invalid, missing_fields, resolve
+
+Mention = tuple[int, Problem]  # with the index of its entry
 
 _NAMES_REMEMBERED = 1000  # for the hint when a pattern matches nothing
 
@@ -54,19 +56,29 @@ class _Selection:
 
 
 def expand(entries: Sequence[Entry], overrides: Settings, patterns: Sequence[str], mistakes: Mistakes) -> list[Problem]:
-    """The problems in the order of their first mention. Raises InputError if anything went into `mistakes`."""
+    return merged(mentions_in(entries, overrides, patterns, mistakes))
+
+
+def mentions_in(
+    entries: Sequence[Entry], overrides: Settings, patterns: Sequence[str], mistakes: Mistakes
+) -> Iterator[Mention]:
+    """Raises InputError, at the latest after the last problem, if anything went into `mistakes`."""
     _refuse_too_many(entries, overrides, mistakes)
     selection = _Selection(patterns)
-    merged: dict[Problem, Problem] = {}
-    for entry in entries:
-        # Repeats within one entry come from its sweep, and must not add to its count.
-        for problem in dict.fromkeys(_problems(entry, overrides, selection, mistakes)):
-            first = merged.setdefault(problem, problem)
-            if first is not problem:
-                merged[problem] = replace(first, count=first.count + problem.count)
+    for index, entry in enumerate(entries):
+        yield from ((index, problem) for problem in _problems(entry, overrides, selection, mistakes))
     mistakes.raise_any()
     selection.refuse_unused()
-    return list(merged.values())
+
+
+def merged(mentions: Iterable[Mention]) -> list[Problem]:
+    """In the order of their first mention. Repeats within one entry come from its sweep, and add nothing to a count."""
+    found: dict[Problem, Mention] = {}
+    for entry, problem in mentions:
+        last_entry, first = found.setdefault(problem, (entry, problem))
+        if last_entry != entry:
+            found[problem] = entry, replace(first, count=first.count + problem.count)
+    return [problem for _, problem in found.values()]
 
 
 def _refuse_too_many(entries: Sequence[Entry], overrides: Settings, mistakes: Mistakes) -> None:

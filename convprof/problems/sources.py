@@ -3,14 +3,14 @@
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import BinaryIO
 
 from convprof.errors import InputError
 from convprof.problems.decode import decode
 from convprof.problems.entry import Entry
-from convprof.problems.expand import expand
+from convprof.problems.expand import Mention, mentions_in, merged
 from convprof.problems.importers.findings import Findings
 from convprof.problems.importers.recognise import imported
 from convprof.problems.inline import looks_inline, read_inline, read_overrides
@@ -24,6 +24,10 @@ from convprof.text import printable
 
 def load_problems(sources: Sequence[str], overrides: Sequence[str] = (), patterns: Sequence[str] = ()) -> list[Problem]:
     """The distinct problems of files, shipped sets, `-` and inline texts. One InputError lists every mistake."""
+    return merged(mentions(sources, overrides, patterns))
+
+
+def mentions(sources: Sequence[str], overrides: Sequence[str], patterns: Sequence[str]) -> Iterator[Mention]:
     _refuse_misuse(sources)
     mistakes = Mistakes()
     settings = read_overrides(overrides, mistakes)
@@ -37,7 +41,7 @@ def load_problems(sources: Sequence[str], overrides: Sequence[str] = (), pattern
             mistakes.add(place, str(mistake))
         except OSError as error:
             mistakes.add(place, f"cannot be read: {error.strerror or error}")
-    return expand(entries, settings, patterns, mistakes)
+    return mentions_in(entries, settings, patterns, mistakes)
 
 
 def shipped_sets() -> list[str]:

@@ -1,21 +1,21 @@
 """The cases of a run by problem, kept in a temporary file so that memory does not grow with them."""
 
 import pickle
-import sqlite3
 from collections.abc import Iterator
 
-from convprof.errors import InputError
 from convprof.results.case import Case
+from convprof.scratch import ScratchDatabase
 
 
 class CaseIndex:
     """For one thread at a time."""
 
     def __init__(self) -> None:
-        # With no name, SQLite keeps 2 MB in memory and the rest in a file that goes when the process does.
-        self._database = sqlite3.connect("", check_same_thread=False)
-        self._execute("create table cases (device text, id text, timed integer, record blob)")
-        self._execute("create index by_problem on cases (device, id)")
+        self._database = ScratchDatabase(
+            "create table cases (device text, id text, timed integer, record blob)",
+            "create index by_problem on cases (device, id)",
+        )
+        self._execute = self._database.execute
 
     def add(self, case: Case) -> None:
         self._execute(
@@ -36,9 +36,3 @@ class CaseIndex:
 
     def close(self) -> None:
         self._database.close()
-
-    def _execute(self, statement: str, *values: object) -> sqlite3.Cursor:
-        try:
-            return self._database.execute(statement, values)
-        except sqlite3.OperationalError as error:
-            raise InputError(f"cannot keep the run's index ({error}); free some space, or set TMPDIR") from None

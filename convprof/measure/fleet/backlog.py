@@ -17,7 +17,8 @@ class Backlog:
     def __init__(self, model: str, plan: Plan, gpus: Iterable[str], stop: Event) -> None:
         self.model, self.plan, self._stop = model, plan, stop
         self.unfinished = len(plan.problems)
-        self._waiting = deque(plan.problems)
+        self._untouched = iter(plan.problems)
+        self._returned: deque[Problem] = deque()
         self._reserved: dict[str, deque[Problem]] = {gpu: deque() for gpu in gpus}
         self._losses: Counter[str] = Counter()
         self._changed = Condition()
@@ -27,8 +28,7 @@ class Backlog:
         with self._changed:
             own = self._reserved.setdefault(gpu, deque())
             while not self._stop.is_set():
-                while self._waiting and not own:
-                    problem = self._waiting.popleft()
+                while not own and (problem := self._next()):
                     self._reserved.get(self._begun_on(problem) or gpu, own).append(problem)
                 if own:
                     return own.popleft()
@@ -44,7 +44,7 @@ class Backlog:
 
     def leave(self, gpu: str, unfinished: Iterable[Problem]) -> None:
         with self._changed:
-            self._waiting.extendleft(reversed([*unfinished, *self._reserved.pop(gpu, ())]))
+            self._returned.extendleft(reversed([*unfinished, *self._reserved.pop(gpu, ())]))
             self._changed.notify_all()
 
     def blame(self, problem: Problem) -> bool:
@@ -52,6 +52,9 @@ class Backlog:
         with self._changed:
             self._losses[problem.id] += 1
             return self._losses[problem.id] >= MOST_LOSSES
+
+    def _next(self) -> Problem | None:
+        return self._returned.popleft() if self._returned else next(self._untouched, None)
 
     def _begun_on(self, problem: Problem) -> str | None:
         cases = self.plan.ledger.cases(self.model, problem.id)

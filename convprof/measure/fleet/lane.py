@@ -101,7 +101,9 @@ class Lane(Thread):
                 supervisor.start_fast_builds(plan.problems, plan.settings)
             while first := backlog.take(host.gpu, wait=True):
                 batch.append(first)
-                runner.run(feed(), partial(_await_slow_builds, supervisor, assignment))
+                runner.run(
+                    lambda repeat: batch if repeat else feed(), partial(_await_slow_builds, supervisor, assignment)
+                )
                 backlog.finish(len(batch))
                 batch.clear()
         except HostLost as error:
