@@ -169,22 +169,29 @@ def test_tensors_of_over_two_billion_elements(run_cases, hopper):
     assert result.statuses == {"hopper": "ok", "direct": "ok"}, troubles(result)
 
 
+def in_shards(name, kernel, sources):
+    return {f"{name}-{index}": (kernel, [*sources, "--shard", f"{index}/8"]) for index in range(1, 9)}
+
+
+MEMCHECKS = {
+    "direct": ("direct", ["edge", "fused"]),
+    # hopper has over 700 cases in each, which take many minutes in one process.
+    **in_shards("hopper-edge", "hopper", ["edge", "n=37 c=136 size=29x27 k=328 filter=3 pad=1 op=all"]),
+    **in_shards("hopper-fused", "hopper", ["fused", *wide_problems(2, 12, images=(1, 3, 40))]),
+    "mma-edge": ("mma", ["edge"]),
+    "mma-fused": ("mma", ["fused", *wide_problems(3, 8)]),
+    "stem": ("stem", ["edge", *wide_problems(4, 8, op="fprop", groups=1, c=[1, 3, 4])]),
+    "depthwise": ("depthwise", ["edge", "fused", *depthwise_problems(6, 10, images=(1, 3, 70))]),
+    "strips": (
+        "depthwise",
+        ["n=5 c=20 groups=depthwise size=14,37 filter=7 pad=3 layout=nhwc,nchw", *strip_problems(9, 6)],
+    ),
+    "grouped": ("grouped", grouped_problems(7, 6, images=(1, 3, 70))),
+}
+
+
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-@pytest.mark.parametrize(
-    ("kernel", "sources"),
-    [
-        ("direct", ["edge", "fused"]),
-        ("hopper", ["edge", "n=37 c=136 size=29x27 k=328 filter=3 pad=1 op=all"]),
-        ("hopper", ["fused", *wide_problems(2, 12, images=(1, 3, 40))]),
-        ("mma", ["edge"]),
-        ("mma", ["fused", *wide_problems(3, 8)]),
-        ("stem", ["edge", *wide_problems(4, 8, op="fprop", groups=1, c=[1, 3, 4])]),
-        ("depthwise", ["edge", "fused", *depthwise_problems(6, 10, images=(1, 3, 70))]),
-        ("depthwise", ["n=5 c=20 groups=depthwise size=14,37 filter=7 pad=3 layout=nhwc,nchw", *strip_problems(9, 6)]),
-        ("grouped", grouped_problems(7, 6, images=(1, 3, 70))),
-    ],
-    ids=["direct", "hopper-edge", "hopper-fused", "mma-edge", "mma-fused", "stem", "depthwise", "strips", "grouped"],
-)
+@pytest.mark.parametrize(("kernel", "sources"), MEMCHECKS.values(), ids=MEMCHECKS)
 def test_memcheck_is_clean(kernel, sources, tmp_path, hopper):
     run = ["run", *sources, "--kernel", kernel, "--tune", "full", "--check-only", "-o", tmp_path / "run.jsonl"]
     names = (

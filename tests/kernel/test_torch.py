@@ -12,7 +12,8 @@ on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", 
 @on_each_device
 def test_the_peer_passes_in_true_fp32(run_cases, device):
     window = "n=2 c=16 size=13x11 k=24 filter=3x2 stride=2x1 pad=1:0x2:1 dtype=fp32 op=all layout=nhwc,nchw"
-    result = run_cases(window, "c=8 size=[19] k=8 groups=8 filter=4 pad=causal dtype=fp32", "--kernel", "torch")
+    causal = "c=8 size=[19] k=8 groups=8 filter=4 pad=causal dtype=fp32"
+    result = run_cases(window, causal, "--kernel", "torch", "--tune", "full")
     assert [(case["name"], case["reason"]) for case in result.cases if case["status"] != "ok"] == []
     searches = {case["config"]["search"] for case in result.cases}
     assert searches == ({False, True} if device == "cuda" else {False})
