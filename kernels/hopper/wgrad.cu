@@ -1,13 +1,15 @@
 // wgrad on sm_90a: [k] × [pixels] times [pixels] × [taps × c], with both operands read as they lie, channels last.
 //
-// A step is DEPTH pixels. Its stage holds a box of dy for each 64 filters of the tile, and then BOXES boxes of x, each
-// of CHUNK channels. A box of x serves one tap or, with INNER_TAPS over 1, all those of the innermost axis: for that,
+// A step is DEPTH pixels. Its stage holds BOXES boxes of x, each of CHUNK channels, and then a box of dy for each 64
+// filters of the tile. A box of x serves one tap or, with INNER_TAPS over 1, all those of the innermost axis: for that,
 // the product has rows for the padding too, where dy is zero. Consumers divide the filters, or with ACROSS the boxes.
 // A block takes an equal run of all the tiles' steps, and ../include/parts.cuh says where its sums go.
 #include "ring.cuh"
 #include "../include/parts.cuh"
 
 constexpr int DY_BOXES = TILE_M / 64, DY_BOX_BYTES = DEPTH * 128;
+// x must not come last. Its taps overlap, and memcheck, which takes them to lie apart, would find them past the ring's end.
+constexpr int DY_AT = BOXES * X_BYTES;
 constexpr int BANDS = ACROSS ? DY_BOXES : DY_BOXES / CONSUMERS, MY_BOXES = ACROSS ? BOXES / CONSUMERS : BOXES;
 constexpr int PIECES = INNER_TAPS > 1 ? MY_BOXES : 1;  // wgmma instructions side by side
 constexpr int PIECE_COLUMNS = MY_BOXES * INNER_TAPS * CHUNK / PIECES;
@@ -59,13 +61,14 @@ INLINE void produce(const Product& p, const Parts& parts, Shared shared, const T
       mbarrier_expect(full, DY_BOXES * DY_BOX_BYTES + boxes * BOX_ROWS * ROW_BYTES);
 #pragma unroll
       for (int i = 0; i < DY_BOXES; i++) {
-        if constexpr (INNER_TAPS > 1) load_im2col<RANK>(stage + i * DY_BOX_BYTES, dy, full, filter + 64 * i, place.n, place.at, 0, 0, 0);
-        else load_tile(stage + i * DY_BOX_BYTES, dy, full, filter + 64 * i, row, 0);
+        const u32 to = stage + DY_AT + i * DY_BOX_BYTES;
+        if constexpr (INNER_TAPS > 1) load_im2col<RANK>(to, dy, full, filter + 64 * i, place.n, place.at, 0, 0, 0);
+        else load_tile(to, dy, full, filter + 64 * i, row, 0);
       }
 #pragma unroll 1
       for (int i = 0; i < boxes; i++) {
         const u32 box = share.box + i;
-        load_source(p, stage + DY_BOXES * DY_BOX_BYTES + i * X_BYTES, x, full, share.group * p.width + box % CHUNKS * CHUNK,
+        load_source(p, stage + i * X_BYTES, x, full, share.group * p.width + box % CHUNKS * CHUNK,
                     row, start, tap_place(p.axes, box / CHUNKS * INNER_TAPS));
       }
     }
@@ -81,9 +84,8 @@ INLINE void consume(const Product& p, const Parts& parts, Shared shared, const O
 #pragma unroll 1
     for (int step = 0; step < share.steps.count; step++, cursor.advance()) {
       const u32 stage = shared.stage(cursor.stage);
-      const u64 dy = matrix_descriptor<128>(stage + first_band * DY_BOX_BYTES);
-      const u64 x = matrix_descriptor<ROW_BYTES>(stage + DY_BOXES * DY_BOX_BYTES + first_box * X_BYTES,
-                                                 INNER_TAPS > 1 ? p.axes[2].step * ROW_BYTES : X_BYTES);
+      const u64 dy = matrix_descriptor<128>(stage + DY_AT + first_band * DY_BOX_BYTES);
+      const u64 x = matrix_descriptor<ROW_BYTES>(stage + first_box * X_BYTES, INNER_TAPS > 1 ? p.axes[2].step * ROW_BYTES : X_BYTES);
       mbarrier_wait(shared.full(cursor.stage), cursor.phase);
       wgmma_fence();
 #pragma unroll

@@ -178,6 +178,7 @@ MEMCHECKS = {
     # hopper has over 700 cases in each, which take many minutes in one process.
     **in_shards("hopper-edge", "hopper", ["edge", "n=37 c=136 size=29x27 k=328 filter=3 pad=1 op=all"]),
     **in_shards("hopper-fused", "hopper", ["fused", *wide_problems(2, 12, images=(1, 3, 40))]),
+    "hopper-widest-taps": ("hopper", ["n=37 c=128 size=29x27 k=256 filter=3x4 dilation=1x2 pad=1x3 op=wgrad"]),
     "mma-edge": ("mma", ["edge"]),
     "mma-fused": ("mma", ["fused", *wide_problems(3, 8)]),
     "stem": ("stem", ["edge", *wide_problems(4, 8, op="fprop", groups=1, c=[1, 3, 4])]),
