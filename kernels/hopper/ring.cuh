@@ -66,11 +66,6 @@ INLINE void release(Shared shared, Role me, int stage) {
   if (me.lane == 0) mbarrier_arrive(shared.empty(stage));
 }
 
-template <int COUNT> INLINE void pin_all(Sum (&sums)[COUNT]) {
-#pragma unroll
-  for (int i = 0; i < COUNT; i++) pin(sums[i]);
-}
-
 // Rows of the source for one tap, from `start`, which is the corner of row `row`. `moved` is a device offset in bytes;
 // tensor_maps.py says which coordinate it becomes.
 INLINE void load_source(const Product& p, u32 to, const TensorMap* map, u32 barrier, int channel, int row,

@@ -77,9 +77,13 @@ template <int PENDING> __device__ inline void wait_for_stores() { PTX("cp.async.
 
 // Moves between registers and shared memory
 
-__device__ inline void store_matrices(u32 row, const u32 (&pairs)[4]) {
-  PTX("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};", "r"(row), "r"(pairs[0]), "r"(pairs[1]),
-      "r"(pairs[2]), "r"(pairs[3]));
+template <bool TRANSPOSED = false> __device__ inline void store_matrices(u32 row, const u32 (&pairs)[4]) {
+#define STORE_MATRICES(how) \
+  PTX("stmatrix.sync.aligned.m8n8.x4" how ".shared.b16 [%0], {%1, %2, %3, %4};", "r"(row), "r"(pairs[0]), "r"(pairs[1]), \
+      "r"(pairs[2]), "r"(pairs[3]))
+  if constexpr (TRANSPOSED) STORE_MATRICES(".trans");
+  else STORE_MATRICES("");
+#undef STORE_MATRICES
 }
 __device__ inline void store_in_cluster(u32 address, const float* four) {
   PTX("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};", "r"(address), "f"(four[0]), "f"(four[1]), "f"(four[2]),
@@ -98,6 +102,26 @@ template <int ROW_BYTES> __device__ inline u64 matrix_descriptor(u32 address, u3
   constexpr u64 SWIZZLE = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
   return (address & 0x3FFFF) >> 4 | u64(next_box >> 4) << 16 | u64(8 * ROW_BYTES >> 4) << 32 | SWIZZLE << 62;
 }
+// An operand in unswizzled blocks of 8 rows of 16 bytes. The block with the rest of its rows is `across` bytes on,
+// and the one with the next rows `down` bytes.
+__device__ inline u64 blocks_descriptor(u32 address, u32 across, u32 down) {
+  return (address & 0x3FFFF) >> 4 | u64(across >> 4) << 16 | u64(down >> 4) << 32;
+}
+
+// 64 × 64 sums, from 16 terms of fp16 or bf16. The first operand is in registers, as mma.sync has it.
+template <class T> __device__ inline void wgmma_from_registers(float (&sums)[32], const u32 (&a)[4], u64 b, int accumulate) {
+#define FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define WGMMA(type) \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %37, 0; wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type \
+               " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22," \
+               " %23, %24, %25, %26, %27, %28, %29, %30, %31}, {%32, %33, %34, %35}, %36, p, 1, 1, 0;}" \
+               : FOUR(0), FOUR(4), FOUR(8), FOUR(12), FOUR(16), FOUR(20), FOUR(24), FOUR(28) \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulate))
+  if constexpr (is_same<T, fp16>) WGMMA("f16");
+  else WGMMA("bf16");
+#undef WGMMA
+#undef FOUR
+}
 __device__ inline void wgmma_fence() { PTX("wgmma.fence.sync.aligned;"); }
 __device__ inline void wgmma_commit() { PTX("wgmma.commit_group.sync.aligned;"); }
 template <int PENDING> __device__ inline void wgmma_wait() { PTX("wgmma.wait_group.sync.aligned %0;", "n"(PENDING)); }
@@ -105,6 +129,10 @@ template <int PENDING> __device__ inline void wgmma_wait() { PTX("wgmma.wait_gro
 // Keeps the compiler from reading an accumulator before the wait that precedes this.
 __device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 __device__ inline void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+template <class S, int COUNT> __device__ inline void pin_all(S (&sums)[COUNT]) {
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) pin(sums[i]);
+}
 
 template <int COUNT> __device__ inline void release_registers() { PTX("setmaxnreg.dec.sync.aligned.u32 %0;", "n"(COUNT)); }
 template <int COUNT> __device__ inline void claim_registers() { PTX("setmaxnreg.inc.sync.aligned.u32 %0;", "n"(COUNT)); }

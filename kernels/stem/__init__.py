@@ -1,9 +1,8 @@
-"""fprop with few input channels, read in place in either layout, on mma.sync."""
+"""fprop with few input channels, read in place in either layout, on tensor cores."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from math import ceil, prod
-from pathlib import Path
+from math import ceil
 
 from convprof.kernel import (
     Bound,
@@ -20,6 +19,7 @@ from convprof.kernel import (
 )
 from convprof.kernel.gemm import OPTIONS, round_up, unmet_tensor_core_need
 
+from . import squares
 from .plan import Plan, Tiling
 
 DEVICE = "cuda"
@@ -29,7 +29,6 @@ PRIORITY = 2
 QUICK_CONFIGS = 4
 ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 
-_SOURCE = Path(__file__).with_name("stem.cu")
 _MOST_CHANNELS = 8
 _TEAMS = [(4, 4, 64), (8, 2, 64), (4, 2, 64), (4, 2, 128), (4, 1, 64)]  # warps, bands, and the most filters at a time
 _MOST_PREFETCHED = 48
@@ -41,10 +40,18 @@ def configs(problem: Problem, target: Target) -> Sequence[Config] | str:
         return f"takes only dense fprop with up to {_MOST_CHANNELS} input channels"
     if need := unmet_tensor_core_need(problem, target):
         return f"needs {need}; direct takes this problem"
-    plans = (Plan(problem, tiling, target) for tiling in dict.fromkeys(_tilings(problem.k)))
-    fitting = filter(_fits, plans)
-    offered = [asdict(plan.tiling) for plan in sorted(fitting, key=_estimate_clocks)[:_MOST_CONFIGS]]
+    kinds = (dict.fromkeys(_tilings(problem.k)), squares.tilings(problem, target))
+    plans = [plan for tilings in kinds for plan in _best(_plan(problem, tiling, target) for tiling in tilings)]
+    offered = [asdict(plan.tiling) for plan in _ranked(plans)]
     return offered or "needs its filters and a patch to fit in shared memory; mma takes this problem"
+
+
+def _ranked(plans: Iterable[Plan]) -> list[Plan]:
+    return sorted(plans, key=lambda plan: plan.estimate_clocks())
+
+
+def _best(plans: Iterable[Plan]) -> list[Plan]:
+    return _ranked(filter(_fits, plans))[:_MOST_CONFIGS]
 
 
 def _fits(plan: Plan) -> bool:
@@ -62,21 +69,14 @@ def _tilings(k: int) -> list[Tiling]:
     ]
 
 
-def _estimate_clocks(plan: Plan) -> float:
-    tiling, problem = plan.tiling, plan.problem
-    multiply = max(1.5 * tiling.bands * tiling.tile_n / 8, 4 * tiling.bands + tiling.tile_n / 4 + 2) * plan.slices
-    short_runs = 1 if problem.channels_last else max(1, 64 / tiling.tile_w)
-    store = tiling.bands * max(tiling.tile_n, 64) / 2 * short_runs
-    tile = tiling.warps * plan.tiles_n * (multiply + store) + prod(plan.patch) * problem.c / 8
-    wait = 1500 if tiling.prefetch else 3500
-    odd_tiles = 1.05 if tiling.tile_w == 8 else 1
-    return ceil(plan.tiles / plan.target.sm_count) * (tile + wait / plan.blocks_per_sm) * odd_tiles
+def _plan(problem: Problem, tiling: Tiling, target: Target) -> Plan:
+    return (squares.SquaresPlan if tiling.wgmma else Plan)(problem, tiling, target)
 
 
 def build(problem: Problem, config: Config, target: Target) -> Built:
-    plan = Plan(problem, Tiling(**config), target)
+    plan = _plan(problem, Tiling(**config), target)
     headers = {"constants.cuh": plan.header(), **types_header(problem)}
-    binary = compile_cuda(_SOURCE, target, headers=headers, options=OPTIONS)
+    binary = compile_cuda(plan.source, target, headers=headers, options=OPTIONS)
     return plan.passes.built(Built(plan, [binary], shared_bytes=plan.shared_bytes), problem)
 
 

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import accumulate
 from math import ceil, prod
+from pathlib import Path
 
 from convprof.kernel import ELEMENTS, Problem, Target
 from convprof.kernel.gemm import (
@@ -29,6 +30,7 @@ class Tiling:
     warps: int
     bands: int
     prefetch: bool = False
+    wgmma: bool = False
 
     @property
     def tile_h(self) -> int:
@@ -41,11 +43,21 @@ class Plan:
     tiling: Tiling
     target: Target
 
+    source = Path(__file__).with_name("stem.cu")
+
     @cached_property
     def product(self) -> Product:
         problem, dtype = self.problem, fed_type(self.problem.dtype)
-        per_word = 4 // ELEMENTS[dtype].bytes
-        return Product(problem, dtype, problem.rank, per_word, width_bytes=32, tile_width=self.tiling.tile_w)
+        multiple = self._padded_to_bytes // ELEMENTS[dtype].bytes
+        return Product(problem, dtype, problem.rank, multiple, width_bytes=32, tile_width=self.tiling.tile_w)
+
+    @property
+    def _padded_to_bytes(self) -> int:
+        return 4
+
+    @property
+    def pixel_bytes(self) -> int:
+        return self.product.source.pitch * ELEMENTS[self.product.dtype].bytes
 
     @property
     def passes(self) -> Passes:
@@ -84,7 +96,7 @@ class Plan:
         sizes = (
             self.tiles_n * tiling.tile_n * (self.slices * 32 + 16),
             self.slices * 32,
-            prod(self.patch) * self.product.source.pitch * ELEMENTS[self.product.dtype].bytes,
+            prod(self.patch) * self.pixel_bytes,
             tiling.warps * (128 * 16 * tiling.bands + 16 * slot_columns),
         )
         starts = accumulate(round_up(size, 128) for size in sizes)
@@ -100,18 +112,32 @@ class Plan:
         return self.tiling.prefetch * ceil(prod(self.patch) / (32 * self.tiling.warps)) * self.problem.c
 
     @property
-    def blocks_per_sm(self) -> int:
+    def registers(self) -> int:
         tiling, others = self.tiling, _REGISTERS_BESIDE_SUMS * (1 + self.problem.uses("residual"))
-        registers = max(96, tiling.bands * tiling.tile_n // 2 + others + 2 * self.prefetched)
-        return blocks_per_sm(self.target, 32 * tiling.warps, registers, self.shared_bytes)
+        return max(96, tiling.bands * tiling.tile_n // 2 + others + 2 * self.prefetched)
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return blocks_per_sm(self.target, 32 * self.tiling.warps, self.registers, self.shared_bytes)
 
     @property
     def grid(self) -> int:
         return min(self.tiles, self.target.sm_count * self.blocks_per_sm)
 
+    def estimate_clocks(self) -> float:
+        tiling, problem = self.tiling, self.problem
+        multiply = max(1.5 * tiling.bands * tiling.tile_n / 8, 4 * tiling.bands + tiling.tile_n / 4 + 2) * self.slices
+        short_runs = 1 if problem.channels_last else max(1, 64 / tiling.tile_w)
+        store = tiling.bands * max(tiling.tile_n, 64) / 2 * short_runs
+        tile = tiling.warps * self.tiles_n * (multiply + store) + prod(self.patch) * problem.c / 8
+        wait = 1500 if tiling.prefetch else 3500
+        odd_tiles = 1.05 if tiling.tile_w == 8 else 1
+        return ceil(self.tiles / self.target.sm_count) * (tile + wait / self.blocks_per_sm) * odd_tiles
+
     def header(self) -> str:
         product = self.product
-        values = asdict(self.tiling) | self._tiles_by_axis | self._layout | {"channels": self.problem.c}
+        values = asdict(self.tiling) | self._tiles_by_axis | self._layout
+        values |= {"channels": self.problem.c, "words": self.pixel_bytes // 4}
         values |= {name: getattr(self, name) for name in ("slices", "tiles", "tiles_n", "blocks_per_sm")}
         values |= dict(zip(("patch_d", "patch_h", "patch_w"), self.patch, strict=True))
         shape = [stride_fields(self.problem.strides("x")), product.fields(), [axis.fields() for axis in product.window]]

@@ -1,39 +1,8 @@
-// fprop with few input channels, on mma.sync. A block keeps all filters in shared memory, and takes one tile of
-// TILE_H × TILE_W outputs after another. It loads the tile's patch of x, in any layout, with each pixel padded to whole
-// words, and picks its fragments out of the patch word by word. With PREFETCH, the next patch waits in registers.
-#define COMPILED_SHAPES 1
-#include "constants.cuh"
-#include "../include/destination.cuh"
-#include "../include/overlap.cuh"
-#include "../include/sm80.cuh"
+// fprop with few input channels, on mma.sync. A block keeps all filters in shared memory, and picks its fragments out
+// of the patch word by word.
+#include "patch.cuh"
 
-constexpr int THREADS = 32 * WARPS, TILE_H = WARPS * BANDS * 16 / TILE_W;
-constexpr int PER_WORD = 4 / sizeof(Fed), WORDS = ceil_div(CHANNELS, PER_WORD);  // of a pixel
-constexpr int PATCH_PIXELS = PATCH_D * PATCH_H * PATCH_W;
 constexpr int FILTER_PITCH = SLICES * 32 + 16;
-
-struct Shape {
-  Strides x;
-  Product product;
-  Axis window[3];
-};
-
-struct Operands {
-  const In* x;
-  const Fed* filters;
-  const i64* x_offset;
-  Outputs outputs;
-};
-
-struct TileRows {
-  Place first;
-
-  INLINE Place operator()(const Product&, int row) const {
-    return {first.n, {first.at[0], first.at[1] + row / TILE_W, first.at[2] + row % TILE_W}};
-  }
-};
-
-INLINE int patch_bytes(int d, int h, int w) { return ((d * PATCH_H + h) * PATCH_W + w) * WORDS * 4; }
 
 // The filters, and for each word of a filter the bytes from a window's first word to the one that it multiplies.
 INLINE void load_constants(const Shape& shape, const Fed* filters, char* memory) {
@@ -48,47 +17,6 @@ INLINE void load_constants(const Shape& shape, const Fed* filters, char* memory)
     reinterpret_cast<int*>(memory + REACHES_AT)[word / 8 * 8 + word % 4 * 2 + word / 4 % 2] = tap.n ? 0 : bytes + word % WORDS * 4;
   }
   commit_copies();
-}
-
-// A thread's pixels of a patch, from `first` on, whose loads are all in flight together.
-struct Pixels {
-  static constexpr int COUNT = PREFETCH ? ceil_div(PATCH_PIXELS, THREADS) : ceil_div(36, CHANNELS);
-  static constexpr int AT_A_TIME = WORDS % 2 ? PER_WORD : 2 * PER_WORD;  // channels in one store
-
-  In values[COUNT][CHANNELS];
-
-  INLINE void read(const Shape& shape, const In* x, const Place& start, int first) {
-    x += shape.x.of(start);
-#pragma unroll
-    for (int i = 0; i < COUNT && i * THREADS < PATCH_PIXELS; i++) {
-      const u32 pixel = first + i * THREADS;
-      const Place place{0, {int(pixel / (PATCH_W * PATCH_H)) * shape.window[0].step, int(pixel / PATCH_W % PATCH_H), int(pixel % PATCH_W)}};
-      bool exists = pixel < PATCH_PIXELS && start.n < shape.product.n;
-#pragma unroll
-      for (int a = 0; a < 3; a++) exists &= u32(start.at[a] + place.at[a]) < shape.window[a].size;
-#pragma unroll
-      for (int c = 0; c < CHANNELS; c++) values[i][c] = exists ? x[shape.x.of(place) + c * shape.x.channel] : In{};
-    }
-  }
-
-  INLINE void write(char* patch, int first) const {
-#pragma unroll
-    for (int i = 0; i < COUNT && i * THREADS < PATCH_PIXELS; i++) {
-      if (first + i * THREADS >= PATCH_PIXELS) break;
-#pragma unroll
-      for (int c = 0; c < CHANNELS; c += AT_A_TIME) {
-        Vector<Fed, AT_A_TIME> words = {};
-#pragma unroll
-        for (int e = 0; e < AT_A_TIME && c + e < CHANNELS; e++) words.at[e] = convert<Fed>(values[i][c + e]);
-        *reinterpret_cast<decltype(words)*>(patch + (first + i * THREADS) * WORDS * 4 + c * sizeof(Fed)) = words;
-      }
-    }
-  }
-};
-
-INLINE Place first_output(const Product& p, u32 tile) {
-  const u32 plane = tile / (TILES_W * TILES_H), depth = p.axes[0].rows.value;
-  return {int(plane / depth), {int(plane % depth), int(tile / TILES_W % TILES_H * TILE_H), int(tile % TILES_W * TILE_W)}};
 }
 
 INLINE void multiply(const Shape& shape, const char* memory, int column, Sum (&sums)[BANDS][TILE_N / 2]) {
@@ -139,7 +67,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) stem_fprop(
       Sum sums[BANDS][TILE_N / 2] = {};
       multiply(shape, memory, column, sums);
       if (column == (TILES_N - 1) * TILE_N) __syncthreads();  // the patch is free
-      const Destination<TILE_N, TileRows> to(p, operands.outputs, operands.outputs.offset, {first}, 0, 0, column);
+      const Destination<TILE_N, BoxRows<TILE_W>> to(p, operands.outputs, operands.outputs.offset, {first}, 0, 0, column);
       to.store_through<BANDS>(memory + STAGING_AT + warp * SLOT_COLUMNS * COLUMN_PITCH<16 * BANDS>, warp * BANDS * 16, sums);
     }
   }

@@ -1,0 +1,76 @@
+// What both of stem's kernels share. A block takes one tile of TILE_H × TILE_W outputs after another, and loads the
+// tile's patch of x, from any layout, with each pixel padded to WORDS words. With PREFETCH, the next patch waits in registers.
+#pragma once
+#define COMPILED_SHAPES 1
+#include "constants.cuh"
+#include "../include/destination.cuh"
+#include "../include/overlap.cuh"
+#include "../include/sm80.cuh"
+
+constexpr int THREADS = 32 * WARPS, TILE_H = WARPS * BANDS * 16 / TILE_W;
+constexpr int PER_WORD = 4 / sizeof(Fed);
+constexpr int PATCH_PIXELS = PATCH_D * PATCH_H * PATCH_W;
+
+struct Shape {
+  Strides x;
+  Product product;
+  Axis window[3];
+};
+
+struct Operands {
+  const In* x;
+  const Fed* filters;
+  const i64* x_offset;
+  Outputs outputs;
+};
+
+template <int WIDTH> struct BoxRows {
+  Place first;
+
+  INLINE Place operator()(const Product&, int row) const {
+    return {first.n, {first.at[0], first.at[1] + row / WIDTH, first.at[2] + row % WIDTH}};
+  }
+};
+
+INLINE int patch_bytes(int d, int h, int w) { return ((d * PATCH_H + h) * PATCH_W + w) * WORDS * 4; }
+
+// A thread's pixels of a patch, from `first` on, whose loads are all in flight together.
+struct Pixels {
+  static constexpr int COUNT = PREFETCH ? ceil_div(PATCH_PIXELS, THREADS) : ceil_div(36, CHANNELS);
+  static constexpr int AT_A_TIME = PER_WORD * (WORDS % 2 ? 1 : WORDS % 4 ? 2 : 4);  // channels in one store
+
+  In values[COUNT][CHANNELS];
+
+  INLINE void read(const Shape& shape, const In* x, const Place& start, int first) {
+    x += shape.x.of(start);
+#pragma unroll
+    for (int i = 0; i < COUNT && i * THREADS < PATCH_PIXELS; i++) {
+      const u32 pixel = first + i * THREADS;
+      const Place place{0, {int(pixel / (PATCH_W * PATCH_H)) * shape.window[0].step, int(pixel / PATCH_W % PATCH_H), int(pixel % PATCH_W)}};
+      bool exists = pixel < PATCH_PIXELS && start.n < shape.product.n;
+#pragma unroll
+      for (int a = 0; a < 3; a++) exists &= u32(start.at[a] + place.at[a]) < shape.window[a].size;
+#pragma unroll
+      for (int c = 0; c < CHANNELS; c++) values[i][c] = exists ? x[shape.x.of(place) + c * shape.x.channel] : In{};
+    }
+  }
+
+  INLINE void write(char* patch, int first) const {
+#pragma unroll
+    for (int i = 0; i < COUNT && i * THREADS < PATCH_PIXELS; i++) {
+      if (first + i * THREADS >= PATCH_PIXELS) break;
+#pragma unroll
+      for (int c = 0; c < WORDS * PER_WORD; c += AT_A_TIME) {
+        Vector<Fed, AT_A_TIME> words = {};
+#pragma unroll
+        for (int e = 0; e < AT_A_TIME && c + e < CHANNELS; e++) words.at[e] = convert<Fed>(values[i][c + e]);
+        *reinterpret_cast<decltype(words)*>(patch + (first + i * THREADS) * WORDS * 4 + c * sizeof(Fed)) = words;
+      }
+    }
+  }
+};
+
+INLINE Place first_output(const Product& p, u32 tile) {
+  const u32 plane = tile / (TILES_W * TILES_H), depth = p.axes[0].rows.value;
+  return {int(plane / depth), {int(plane % depth), int(tile / TILES_W % TILES_H * TILE_H), int(tile % TILES_W * TILE_W)}};
+}

@@ -1,0 +1,75 @@
+"""Which problems squares.cu takes, and what a config of it means."""
+
+from functools import cached_property
+from math import ceil, prod
+from pathlib import Path
+
+from convprof.kernel import ELEMENTS, Problem, Target
+from convprof.kernel.gemm import overlapped, round_up
+
+from .plan import Plan, Tiling
+
+_CHUNK_BYTES = 16
+_FILTERS = 64  # of a block
+_STAGING_BYTES = 2 * 64 * 128
+_MOST_SLICES = 28
+_WAIT_CLOCKS = 2500
+_REGISTERS_BESIDE_FILTERS = 64
+
+
+def tilings(problem: Problem, target: Target) -> list[Tiling]:
+    is_narrow = problem.dtype in ("fp16", "bf16") and ELEMENTS[problem.out_dtype].bytes == 2
+    if target.arch != "sm_90a" or not is_narrow or not problem.channels_last or problem.uses("residual"):
+        return []
+    stride = problem.stride[-1]
+    if (
+        problem.rank == 1
+        or problem.dilation[-1] > 1
+        or stride not in (1, 2, 4)
+        or 2 * problem.c * stride > _CHUNK_BYTES
+    ):
+        return []
+    found = [
+        Tiling(8 * across, _FILTERS, 4, down * across, prefetch=True, wgmma=True)
+        for down, across in ((1, 1), (2, 1), (1, 2), (2, 2), (1, 4))
+    ]
+    plan = SquaresPlan(problem, found[0], target)
+    return found if plan.slices <= _MOST_SLICES and 2 * plan.product.run == _CHUNK_BYTES else []
+
+
+class SquaresPlan(Plan):
+    source = Path(__file__).with_name("squares.cu")
+
+    @property
+    def _padded_to_bytes(self) -> int:
+        return _CHUNK_BYTES // self.problem.stride[-1]
+
+    @property
+    def slices(self) -> int:
+        *outer, inner = self.problem.filter
+        return ceil(prod(outer) * ceil(inner / self.problem.stride[-1]) / 2)
+
+    @property
+    def patch(self) -> tuple[int, int, int]:
+        d, h, w = super().patch
+        return d, h, round_up(w, self.problem.stride[-1])
+
+    @cached_property
+    def _layout(self) -> dict[str, int]:
+        size = round_up(prod(self.patch) * self.pixel_bytes, 128)
+        staging_at = size * (2 if self.problem.filter[-1] % self.problem.stride[-1] else 1)
+        return {"tails_at": size, "staging_at": staging_at, "end": staging_at + _STAGING_BYTES}
+
+    @property
+    def registers(self) -> int:
+        return max(128, 4 * self.slices + _REGISTERS_BESIDE_FILTERS + 2 * self.prefetched)
+
+    @property
+    def grid(self) -> int:
+        return self.tiles_n * min(self.tiles, max(1, self.target.sm_count * self.blocks_per_sm // self.tiles_n))
+
+    def estimate_clocks(self) -> float:
+        squares = self.tiling.bands
+        shared = squares * (16 * self.slices + 200) + prod(self.patch) * self.problem.c / 8
+        tile = overlapped(squares * 32 * self.slices, shared)
+        return ceil(self.tiles * self.tiles_n / self.target.sm_count) * (tile + _WAIT_CLOCKS / self.blocks_per_sm**2)
