@@ -1,6 +1,6 @@
 """NumPy on the CPU and CuPy on a GPU. They also stand in for any other library, through DLPack."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from math import prod
 from typing import Any
@@ -60,13 +60,22 @@ class CuPy(Library):
             return _held(self, self._cupy, name, tensor)
 
     def empty(self, shape: Axes, strides: Axes, dtype: str) -> Any:
-        cupy, element = self._cupy, numpy_dtype(dtype)
-        with nullcontext() if self._is_current() else cupy.cuda.Device(self._index):
-            memory = cupy.cuda.alloc(prod(shape) * element.itemsize)
-        stream = self.current_stream()
+        element = numpy_dtype(dtype)
+        memory = self._allocate(prod(shape) * element.itemsize, self.current_stream())
+        return self._cupy.ndarray(shape, element, memory, [stride * element.itemsize for stride in strides])
+
+    def with_scratch(self, size_bytes: int, stream: int, call: Callable[..., None], *arguments: Any) -> None:
+        memory = self._allocate(size_bytes, stream)
+        call(memory.ptr, *arguments)
+
+    def _allocate(self, size_bytes: int, stream: int) -> Any:
+        if not self._is_current():
+            with self._cupy.cuda.Device(self._index):
+                return self._allocate(size_bytes, stream)
+        memory = self._cupy.cuda.alloc(size_bytes)
         if stream and self._gpu.is_capturing(stream):
             self._captured.append(memory)  # CuPy's pool would hand it out again while the graph still uses it
-        return cupy.ndarray(shape, element, memory, [stride * element.itemsize for stride in strides])
+        return memory
 
     def address(self, array: Any) -> int:
         address: int = array.data.ptr

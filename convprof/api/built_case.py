@@ -9,6 +9,7 @@ from convprof.api.libraries import Library, packed_strides
 from convprof.devices.patching import Addresses, Patched, patched
 from convprof.kernel.choice import require_workspace_within
 from convprof.kernel.contract import Bound, Kernel, Operands, Tensor
+from convprof.kernel.gemm import round_up
 from convprof.problems.elements import ELEMENTS
 from convprof.problems.problem import ROLES, Axes, Problem
 from convprof.results.case import Config
@@ -16,6 +17,7 @@ from convprof.results.case import Config
 # As the user states the problem. Addresses are theirs, the workspace's and the prepared data's.
 NAMES = ("x", "w", "y", "bias")
 _SHIFTS = tuple(256 * odd for odd in (3, 5, 7, 11, 13, 17))
+_ALIGNMENT = 256
 _PEER_LOCK = RLock()  # a library's one handle is given each caller's stream in turn
 
 
@@ -46,6 +48,7 @@ class BuiltCase:
             self._built = self.place.run(kernel.build, self._plain, config, self.place.target)
             require_workspace_within(self._built, most_workspace_bytes)
             self.workspace_bytes, self.prepared_bytes = self._built.workspace_bytes, self._built.prepared_bytes
+            self._prepared_at = round_up(self.workspace_bytes, _ALIGNMENT)
             self.place.run(self._try_binding, library)
 
     def _try_binding(self, library: Library) -> None:
@@ -66,13 +69,15 @@ class BuiltCase:
 
     def call(self, library: Library, x: int, w: int, y: int, bias: int, prepared: int | None, stream: int) -> None:
         """On the library's current stream, unless there is nothing to allocate. With no `prepared`, it prepares."""
-        needs_preparing = prepared is None and self.prepares
-        workspace = self.workspace_bytes and library.scratch(self.workspace_bytes)
-        if prepared is None:
-            buffer = self.prepared_bytes and library.scratch(self.prepared_bytes)
-            prepared = self.prepared_bytes and library.address(buffer)
-        addresses = (x, w, y, bias, self.workspace_bytes and library.address(workspace), prepared)
-        if needs_preparing:
+        size = self._prepared_at + self.prepared_bytes if prepared is None else self.workspace_bytes
+        if size:
+            library.with_scratch(size, stream, self._call, x, w, y, bias, prepared, stream)
+        else:
+            self._call(0, x, w, y, bias, prepared, stream)
+
+    def _call(self, scratch: int, x: int, w: int, y: int, bias: int, prepared: int | None, stream: int) -> None:
+        addresses = (x, w, y, bias, scratch, scratch + self._prepared_at if prepared is None else prepared)
+        if prepared is None and self.prepares:
             self.prepare(addresses, stream)
         self.place.run(self._launch or self._bind_and_launch, addresses, stream)
 

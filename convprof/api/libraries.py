@@ -1,7 +1,7 @@
 """What a call needs of the array library that a tensor comes from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
@@ -35,6 +35,11 @@ class Library(ABC):
     def scratch(self, size_bytes: int) -> Any:
         """Which stays valid for the work that is queued on the current stream before it is dropped."""
         return self.empty((size_bytes,), (1,), "int8")
+
+    def with_scratch(self, size_bytes: int, stream: int, call: Callable[..., None], *arguments: Any) -> None:
+        """Calls `call` with the address of such memory, and `arguments`. `stream` is the current one."""
+        memory = self.scratch(size_bytes)
+        call(self.address(memory), *arguments)
 
     def signature(self, tensor: Any) -> Hashable:
         """Quickly, all that the checks of a call look at but the address. None if they must be made every time."""

@@ -1,6 +1,6 @@
 """PyTorch, on the CPU or a GPU."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -14,6 +14,7 @@ from convprof.problems.problem import Axes
 
 _DTYPES = {name: getattr(torch, element.numpy_name) for name, element in ELEMENTS.items()}
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_empty_on_current_gpu = torch._C._dynamo.guards._empty_strided_cuda  # as compiled models do, past the dispatcher
 
 
 def allows_tf32() -> bool:
@@ -32,7 +33,21 @@ class PyTorch(Library):
         return Held(self, plain, tuple(plain.shape), plain.stride(), dtype_named(name, plain.dtype))
 
     def empty(self, shape: Axes, strides: Axes, dtype: str) -> Any:
+        if self._is_current():
+            return _empty_on_current_gpu(shape, strides, _DTYPES[dtype])
         return torch.empty_strided(shape, strides, dtype=_DTYPES[dtype], device=self._device)
+
+    def with_scratch(self, size_bytes: int, stream: int, call: Callable[..., None], *arguments: Any) -> None:
+        if not self._is_current():
+            return super().with_scratch(size_bytes, stream, call, *arguments)
+        address = torch._C._cuda_cudaCachingAllocator_raw_alloc(size_bytes, stream)
+        try:
+            return call(address, *arguments)
+        finally:
+            torch._C._cuda_cudaCachingAllocator_raw_delete(address)
+
+    def _is_current(self) -> bool:
+        return self._index is not None and bool(torch._C._cuda_getDevice() == self._index)
 
     def address(self, array: Any) -> int:
         address: int = array.data_ptr()

@@ -36,7 +36,8 @@ def convolve(
             require_known_device(name, tensor.device)
     if is_transformed():
         raise MismatchError("convprof's operator has only reverse-mode autograd: no forward mode, and no torch.func")
-    x, w, bias = autocast(x, w, bias)
+    if dtype := autocast_dtype(x):
+        x, w, bias = cast(x, dtype), cast(w, dtype), cast(bias, dtype)
     unbatched = x.dim() == w.dim() - 1
     x = x[None] if unbatched else x
     if channels_last is None:
@@ -55,18 +56,16 @@ def is_transformed() -> bool:
     return bool(torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active())
 
 
-def autocast(x: Any, w: Any, bias: Any) -> tuple[Any, Any, Any]:
+def autocast_dtype(x: Any) -> Any:
+    """None outside autocast."""
     kind = "cuda" if x.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(kind):
-        return x, w, bias
-    dtype = torch.get_autocast_dtype(kind)
-    return _cast(x, dtype), _cast(w, dtype), _cast(bias, dtype)
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
-def _cast(tensor: Any, dtype: Any) -> Any:
+def cast(tensor: Any, dtype: Any) -> Any:
     if tensor is None or tensor.dtype is dtype or tensor.dtype is torch.float64 or not tensor.is_floating_point():
         return tensor
-    return tensor.to(dtype)
+    return tensor.to(dtype=dtype)
 
 
 def _compute(x: Any, w: Any, y: Any, bias: Any, op: str, *arguments: Any) -> Any:
@@ -97,7 +96,7 @@ def _remember(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
 
 
 def _gradients(ctx: Any, gradient: Any) -> tuple[Any, ...]:
-    found = gradients(ctx, gradient, lambda op, x, w, y: torch.ops.convprof.conv(x, w, y, None, op, *ctx.arguments))
+    found = gradients(ctx, gradient, lambda op, *tensors: torch.ops.convprof.conv(*tensors, op, *ctx.arguments))
     return *found, None, *[None] * len(ctx.arguments)
 
 

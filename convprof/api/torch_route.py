@@ -1,21 +1,21 @@
 """The three passes of one convolution on PyTorch tensors, each looked up once and then called with little work."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
 
-from convprof.api.built_case import BuiltCase
 from convprof.api.choosing import Chooser
 from convprof.api.geometry import Geometry
-from convprof.api.passes import CALLED, held_tensors, packed, problem_for
-from convprof.api.tensors import hold, library_of
+from convprof.api.passes import held_tensors, problem_for
+from convprof.api.tensors import library_of
 from convprof.api.torch_library import PLAIN_TYPES, allows_tf32
-from convprof.problems.problem import ROLES, strides_of
+from convprof.api.torch_pass import TorchPass
+from convprof.problems.problem import strides_of
 
-_OP_WRITING = {out: op for op, (_, _, out) in ROLES.items()}
 _MOST_ROUTES = 4096
+_strides_of = lru_cache(maxsize=_MOST_ROUTES)(strides_of)
 
 
 class Route:
@@ -26,71 +26,52 @@ class Route:
 
     def __init__(self, geometry: Geometry, channels_last: bool, chooser: Chooser, winners_only: bool) -> None:
         self._geometry, self._last, self._chooser, self._winners_only = geometry, channels_last, chooser, winners_only
-        self._cases: dict[tuple[str, bool], BuiltCase | None] = {}
-        self._packed: set[tuple[Any, ...]] = set()  # all that has been seen of tensors that needed no copy
+        self._passes: dict[tuple[str, bool], TorchPass | None] = {}
 
-    def _case(self, op: str, x: Any, w: Any, bias: Any) -> BuiltCase | None:
-        if (op, bias is None) not in self._cases:
-            problem = problem_for(held_tensors(x=x, w=w, bias=bias), self._geometry, self._last, op)
-            self._library = library = library_of("input", x)
-            case = (self._chooser.tuned if self._winners_only else self._chooser.case)(problem, library)
-            is_pytorchs = self._winners_only and case and case.kernel.traits.name == "torch"
-            self._cases[op, bias is None] = None if is_pytorchs else case
-        return self._cases[op, bias is None]
+    def _pass(self, op: str, x: Any, w: Any, bias: Any) -> TorchPass | None:
+        try:
+            return self._passes[op, bias is None]
+        except KeyError:
+            pass
+        problem = problem_for(held_tensors(x=x, w=w, bias=bias), self._geometry, self._last, op)
+        library = library_of("input", x)
+        case = (self._chooser.tuned if self._winners_only else self._chooser.case)(problem, library)
+        is_pytorchs = self._winners_only and case and case.kernel.traits.name == "torch"
+        found = self._passes[op, bias is None] = TorchPass(case, library) if case and not is_pytorchs else None
+        return found
 
-    def is_all_pytorchs(self, x: Any, w: Any, bias: Any) -> bool:
-        if self._case("fprop", x, w, bias):
-            return False
-        return not (torch.is_grad_enabled() and (self._case("dgrad", x, w, None) or self._case("wgrad", x, w, None)))
+    def forward(self, x: Any, w: Any, bias: Any) -> Any:
+        own = self._pass("fprop", x, w, bias)
+        if not torch.is_grad_enabled():
+            return own(x, w, None, bias) if own else torch.convolution(x, w, bias, *self._steps)
+        if own or self._pass("dgrad", x, w, None) or self._pass("wgrad", x, w, None):
+            return _record(x, w, None, bias, "fprop", self)
+        return torch.convolution(x, w, bias, *self._steps)
 
     def apply(self, op: str, x: Any, w: Any, y: Any, bias: Any) -> Any:
         """Recorded by autograd."""
         if torch.is_grad_enabled():
-            return _Recorded.apply(x, w, y, bias, op, self)
+            return _record(x, w, y, bias, op, self)
         return self.compute(op, x, w, y, bias)
 
     def compute(self, op: str, x: Any, w: Any, y: Any, bias: Any) -> Any:
-        case = self._case(op, x, w, bias)
-        if case is None:
-            return self._by_pytorch(op, x, w, y, bias)
-        library, written = self._library, case.written
-        stream, result = library.current_stream(), case.empty(library, written)
-        x = result if written == "x" else self._ready(case, "x", x, stream)
-        w = result if written == "w" else self._ready(case, "w", w, stream)
-        y = result if written == "y" else self._ready(case, "y", y, stream)
-        bias = None if bias is None else self._ready(case, "bias", bias, stream)
-        case.call(
-            library, x.data_ptr(), w.data_ptr(), y.data_ptr(), 0 if bias is None else bias.data_ptr(), None, stream
-        )
-        return result
+        own = self._pass(op, x, w, bias)
+        return own(x, w, y, bias) if own else self._by_pytorch(op, x, w, y, bias)
 
-    def _ready(self, case: BuiltCase, name: str, tensor: Any, stream: int) -> Any:
-        seen = (
-            name,
-            tensor.shape,
-            tensor.stride(),
-            tensor.dtype,
-            tensor.device,
-            tensor.data_ptr() % 16,
-            tensor.is_neg(),
-        )
-        if seen in self._packed:
-            return tensor
-        ready = packed(case, name, hold(CALLED[name], tensor), stream).array
-        if ready.data_ptr() == tensor.data_ptr():
-            self._packed.add(seen)
-        return ready
-
-    def _by_pytorch(self, op: str, x: Any, w: Any, y: Any, bias: Any) -> Any:
+    @cached_property
+    def _steps(self) -> tuple[Any, ...]:
         geometry = self._geometry
         pad = [before for before, _ in geometry.pad]  # a swapped layer's is even
-        steps = (geometry.stride, pad, geometry.dilation, geometry.transposed, geometry.output_pad, geometry.groups)
+        return geometry.stride, pad, geometry.dilation, geometry.transposed, geometry.output_pad, geometry.groups
+
+    def _by_pytorch(self, op: str, x: Any, w: Any, y: Any, bias: Any) -> Any:
+        steps = self._steps
         if op == "fprop":
             result = torch.convolution(x, w, bias, *steps)
         else:
             wanted = [op == "dgrad", op == "wgrad", False]
             result = torch.ops.aten.convolution_backward.default(y, x, w, None, *steps, wanted)[op == "wgrad"]
-        strides = strides_of(tuple(result.shape), self._last)
+        strides = _strides_of(result.shape, self._last)
         return result if result.stride() == strides else result.new_empty_strided(result.shape, strides).copy_(result)
 
 
@@ -114,20 +95,19 @@ def is_watched(x: Any, w: Any) -> bool:
     return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_tracing())
 
 
-def gradients(ctx: Any, gradient: Any, run: Callable[[str, Any, Any, Any], Any]) -> Sequence[Any]:
+def gradients(ctx: Any, gradient: Any, run: Callable[[str, Any, Any, Any, None], Any]) -> Sequence[Any]:
     """Of x, w, y and the bias.
 
     The sum of conv(x, w) times y is linear in each of the three, and each pass is its derivative by one of them.
     """
-    written = ROLES[ctx.op][2]
-    tensors = dict(zip("xwy", ctx.saved_tensors, strict=True)) | {written: gradient}
-    found = [
-        run(_OP_WRITING[name], tensors["x"], tensors["w"], None if name == "y" else tensors["y"])
-        if needed and name != written
-        else None
-        for name, needed in zip("xwy", ctx.needs_input_grad, strict=False)
-    ]
-    return *found, gradient.sum([0, *range(2, gradient.dim())]) if ctx.needs_input_grad[3] else None
+    op, (x, w, y), needed = ctx.op, ctx.saved_tensors, ctx.needs_input_grad
+    x, w, y = (x, w, gradient) if op == "fprop" else (gradient, w, y) if op == "dgrad" else (x, gradient, y)
+    return (
+        run("dgrad", x, w, y, None) if needed[0] and op != "dgrad" else None,
+        run("wgrad", x, w, y, None) if needed[1] and op != "wgrad" else None,
+        run("fprop", x, w, None, None) if needed[2] and op != "fprop" else None,
+        gradient.sum([0, *range(2, gradient.dim())]) if needed[3] else None,
+    )
 
 
 class _Recorded(torch.autograd.Function):  # type: ignore[misc]
@@ -139,4 +119,8 @@ class _Recorded(torch.autograd.Function):  # type: ignore[misc]
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
-        return *gradients(ctx, gradient, lambda op, x, w, y: ctx.route.apply(op, x, w, y, None)), None, None
+        return *gradients(ctx, gradient, ctx.route.apply), None, None
+
+
+# Function.apply only adds what torch.func needs, and that never comes this way.
+_record = super(torch.autograd.Function, _Recorded).apply

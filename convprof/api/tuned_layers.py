@@ -8,7 +8,7 @@ from torch import nn
 
 from convprof.api.choosing import chooser_for
 from convprof.api.geometry import Geometry, geometry_of
-from convprof.api.torch_op import autocast, convolve, is_transformed
+from convprof.api.torch_op import autocast_dtype, cast, convolve, is_transformed
 from convprof.api.torch_recorder import DTYPES, computes_channels_last
 from convprof.api.torch_route import Route, is_watched, tensors_key
 
@@ -35,11 +35,13 @@ class _Tuned(nn.Module):  # type: ignore[misc]
 
     def forward(self, input: Any, *arguments: Any, **keywords: Any) -> Any:
         w = self.weight
-        if not (arguments or keywords or is_watched(input, w) or is_transformed()) and (route := self._route(input, w)):
-            x, w, bias = autocast(input, w, self.bias)
-            if not route.is_all_pytorchs(x, w, bias):
-                return route.apply("fprop", x, w, None, bias)
-            return super().forward(input)
+        if not (arguments or keywords or is_watched(input, w) or is_transformed()):
+            dtype = autocast_dtype(input)
+            if route := self._route(input, w, dtype):
+                x, bias = input, self.bias
+                if dtype:
+                    x, w, bias = cast(x, dtype), cast(w, dtype), cast(bias, dtype)
+                return route.forward(x, w, bias)
         unbatched = input.dim() == w.dim() - 1
         x = input[None] if unbatched else input
         if not _is_plain(x, w) or is_transformed():
@@ -57,24 +59,25 @@ class _Tuned(nn.Module):  # type: ignore[misc]
         y = convolve(x, w, self.bias, geometry, self.convprof_table, self.convprof_kernels, channels_last, True)
         return y[0] if unbatched else y
 
-    def _route(self, x: Any, w: Any) -> Route | None:
+    def _route(self, x: Any, w: Any, autocast: Any) -> Route | None:
         """For a call that needs no padding or reshaping. It is kept: finding it takes longer than a call."""
-        kind = "cuda" if x.is_cuda else "cpu"
-        cast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         settings = (self.stride, self.padding, self.dilation, self.padding_mode, self.output_padding)
-        key = (tensors_key(x, w), x.layout is torch.strided and x.stride(), w.stride(), cast, settings)
+        key = (tensors_key(x, w), x.layout is torch.strided and x.stride(), w.stride(), autocast, settings)
         routes = self.__dict__.get("convprof_routes")
         if routes is None or len(routes) > _MOST_ROUTES:
             routes = self.convprof_routes = Routes()
-        if key not in routes:
-            found = None
-            if _is_plain(x, w) and self.padding_mode == "zeros" and self.padding != "same":
-                geometry = replace(layer_geometry(self), output_pad=tuple(self.output_padding))
-                chooser = chooser_for(self.convprof_table, self.convprof_kernels)
-                found = Route(geometry, computes_channels_last(x, w), chooser, winners_only=True)
-            routes[key] = found
-        route: Route | None = routes[key]
-        return route
+        try:
+            found: Route | None = routes[key]
+        except KeyError:
+            found = routes[key] = self._new_route(x, w)
+        return found
+
+    def _new_route(self, x: Any, w: Any) -> Route | None:
+        if not _is_plain(x, w) or self.padding_mode != "zeros" or self.padding == "same":
+            return None
+        geometry = replace(layer_geometry(self), output_pad=tuple(self.output_padding))
+        chooser = chooser_for(self.convprof_table, self.convprof_kernels)
+        return Route(geometry, computes_channels_last(x, w), chooser, winners_only=True)
 
     def _output_pad(self, x: Any, output_size: Any = None) -> tuple[int, ...]:
         steps = (self.stride, self.padding, self.kernel_size, len(self.kernel_size), self.dilation)
