@@ -16,7 +16,7 @@ from convprof.kernel import (
     compile_cuda,
     types_header,
 )
-from convprof.kernel.gemm import OPTIONS
+from convprof.kernel.gemm import COUNTER_BYTES, OPTIONS
 
 from . import tilings, wgmma, wgrad_tilings
 from .feeds import Feed, product_of
@@ -39,7 +39,10 @@ def configs(problem: Problem, target: Target) -> Sequence[Config] | str:
     if need := _unmet_need(problem, target):
         return f"needs {need}"
     plans: list[Plan | WgradPlan] = []
-    plans += (wgrad_tilings if problem.op == "wgrad" else tilings).ranked(problem, target)[:_MOST_CONFIGS]
+    if problem.op == "wgrad":
+        plans += wgrad_tilings.ranked(problem, target)[:_MOST_CONFIGS]
+    else:
+        plans += tilings.ranked(problem, target, _MOST_CONFIGS)
     if problem.op == "fprop" and problem.groups == 1:
         plans += [plan for plan in tilings.plain(problem, target) if plan not in plans]
     offered = [asdict(plan.tiling) | asdict(plan.feed) for plan in plans]
@@ -69,7 +72,9 @@ def build(problem: Problem, config: Config, target: Target) -> Built:
     else:
         plan = Plan(problem, feed, target, Tiling(**rest))
     binary = compile_cuda(plan.source, target, headers=plan.headers() | types_header(problem), options=OPTIONS)
-    return plan.passes.built(Built(plan, [binary], shared_bytes=plan.shared_bytes), problem)
+    return plan.passes.built(
+        Built(plan, [binary], plan.counters * COUNTER_BYTES, shared_bytes=plan.shared_bytes), problem
+    )
 
 
 @bind_scaled

@@ -6,6 +6,7 @@
 // in turn, so that one stores while the other multiplies.
 //
 // With RESIDENT, a block keeps to the same columns, and their filters stay in shared memory after its first tile.
+// With DYNAMIC, blocks claim their tiles as they go; ../include/claims.cuh says why.
 // With SPLIT, the blocks of a cluster divide the steps of one tile, which fills the GPU when there are few tiles.
 // With INNER_TAPS over 1, a step's rows serve all taps of the innermost axis, each starting a little further down.
 // For that, the product has rows for the padding too, and their outputs are dropped.
@@ -15,6 +16,7 @@
 struct Operands {
   Outputs outputs;
   const i64* x_offset;
+  HopperClaims claims;
 };
 
 INLINE void fill(const Product& p, Shared shared, const TensorMap* x, const TensorMap* w, Cursor cursor, const Tile& tile,
@@ -40,8 +42,8 @@ INLINE void produce(const Product& p, Shared shared, const TensorMap* x, const T
   const i64 moved = X_MOVES ? *operands.x_offset : 0;
   Cursor cursor{0, 1};
   int passed = 0;
-  for (int turn = 0; has_turn(turn); turn++) {
-    const Tile tile = tile_at(p, turn);
+  for (int turn = 0; has_turn(shared, turn); turn++) {
+    const Tile tile = tile_at(p, shared, turn);
     const Place start = corner(p.axes, row_place(p.axes, tile.row));
     const Window window = PHASES > 1 ? p.window(tile.phase) : p.window(0);
     const Range steps = steps_of(window), (&taps)[3] = window.axes;
@@ -52,6 +54,7 @@ INLINE void produce(const Product& p, Shared shared, const TensorMap* x, const T
 #pragma unroll 1
     for (int step = 0; step < steps.count; step++, passed++, cursor.advance()) {
       if (me.fills(cursor)) fill(p, shared, x, w, cursor, tile, start, tap, chunk, passed, needs_filters, moved);
+      if (DYNAMIC && step == 0 && me.fills(cursor)) claim(shared, operands.claims, turn + CLAIMS_AHEAD);
       if (++chunk < CHUNKS) continue;
       chunk = 0;
       if ((tap.at[2] += INNER_TAPS) < taps[2].first + taps[2].count) continue;
@@ -110,7 +113,7 @@ INLINE void multiply(const Product& p, Shared shared, Role me, int turn, int ste
       previous = cursor.stage;
     }
   }
-  if (PINGPONG && has_turn(turn + 1)) named_arrive(TURN + (me.index ^ 1), 256);
+  if (PINGPONG && has_turn(shared, turn + 1)) named_arrive(TURN + (me.index ^ 1), 256);
   if (PROMOTES) return;
   wgmma_wait<0>();
 #pragma unroll
@@ -122,8 +125,8 @@ INLINE void consume(const Product& p, Shared shared, const TensorMap* y, const O
   Sums sums;
   Cursor cursor{0, 0};
   int slot = 0, passed = 0;
-  for (int turn = 0; has_turn(turn); turn++) {
-    const Tile tile = tile_at(p, turn);
+  for (int turn = 0; has_turn(shared, turn); turn++) {
+    const Tile tile = tile_at(p, shared, turn);
     const int steps = steps_of(PHASES > 1 ? p.window(tile.phase) : p.window(0)).count;
     if (tile.phase == 0) passed = 0;
     if (!PINGPONG || turn % 2 == me.index) {
@@ -142,12 +145,14 @@ KERNEL(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
   constexpr Product p = PRODUCT;
   const Role me = my_role();
   if (STORE == BY_ENGINE && threadIdx.x == 64) prefetch(&y);
+  if (DYNAMIC && threadIdx.x < POSTS) post_of(aligned_shared(), threadIdx.x) = ~0u;
   const Shared shared = start_ring(TEAM, &x, &w);
+  if (DYNAMIC && threadIdx.x == 128) operands.claims.open();
   if (SPLIT > 1) cluster_arrive_relaxed();
 
   if (me.index < 0) {
     if constexpr (CONSUMER_REGISTERS > 0) release_registers<PRODUCER_REGISTERS>();
-    if (is_elected()) produce(p, shared, &x, &w, operands, me);
+    if ((!DYNAMIC || me.warp < STAGES) && is_elected()) produce(p, shared, &x, &w, operands, me);
     // The cluster's barrier counts every thread.
     if constexpr (SPLIT > 1) __syncwarp(), cluster_wait(), cluster_arrive_relaxed(), cluster_wait();
   } else {

@@ -1,5 +1,6 @@
 """What a config of hopper.cu means for a problem: the grid, the stages and the layout of shared memory."""
 
+import struct
 from dataclasses import asdict, dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -11,7 +12,7 @@ from convprof.kernel import ELEMENTS, Binary, Launch, Operands, launcher
 from convprof.kernel.gemm import round_up
 
 from . import tensor_maps, wgmma
-from .ring import MOST_STAGES, SWIZZLE_BYTES, Ring
+from .ring import BARRIERS_BYTES, MOST_STAGES, SWIZZLE_BYTES, Ring
 
 _SLOT_ROW_BYTES = 128
 _SLOT_BYTES = 16 * _SLOT_ROW_BYTES
@@ -37,6 +38,7 @@ class Tiling:
     pingpong: bool = False
     resident: bool = False
     split: int = 1
+    dynamic: bool = False
 
     @property
     def team(self) -> int:
@@ -107,6 +109,15 @@ class Plan(Ring):
     @property
     def turns(self) -> int:
         return self.rounds * self.phases
+
+    @property
+    def counters(self) -> int:
+        return self.tiling.dynamic * (self.tiles_across if self.tiling.resident else 1)
+
+    @property
+    def fixed_turns(self) -> int:
+        """The first claim waits for its counter to open, and must not hold up the first lap of the ring."""
+        return min(self.tiles // self.grid, ceil(self.stages / self.steps) + 2)
 
     @property
     def slot_columns(self) -> int:
@@ -189,7 +200,8 @@ class Plan(Ring):
     def headers(self) -> dict[str, str]:
         problem, product, tiling = self.problem, self.product, self.tiling
         own = ("phases", "slices", "promotes", "tiles", "grid", "store", "box_rows", "x_bytes", "stage_bytes", "stages")
-        values = {name.upper(): getattr(self, name) for name in (*own, "slots", "staging_at")}
+        values = {name.upper(): getattr(self, name) for name in (*own, "slots", "staging_at", "fixed_turns")}
+        values |= {"COUNTERS": max(1, self.counters), "POSTS_AT": self.barriers_at + BARRIERS_BYTES}
         values |= {name.upper(): value for name, value in asdict(tiling).items()}
         values |= {"TILES_N": self.tiles_across // problem.groups, "PLANAR": product.is_planar}
         values["X_MOVES"] = problem.view_of(product.source.tensor).device_offset and not product.source.is_copied
@@ -215,7 +227,8 @@ class Plan(Ring):
         y = tensor_maps.UNUSED
         if self.store is Store.BY_ENGINE:
             y = tensor_maps.pixel_rows(operands.out, bool(operands.out_offset), 16)
-        arguments = [x, w, y, operands.pointers("out", "bias", "residual", "out_offset", "a_offset")]
+        pointers = operands.pointers("out", "bias", "residual", "out_offset", "a_offset")
+        arguments = [x, w, y, pointers + struct.pack("Q", operands.workspace)]
         threads = (self.tiling.consumers + 1) * 128
         return launcher(
             binary, self.function, self.grid, threads, arguments, self.shared_bytes, self.target.starts_early

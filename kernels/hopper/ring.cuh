@@ -47,10 +47,14 @@ INLINE Role my_role() {
   return {warp / 4 - 1, warp % 4, int(threadIdx.x % 32)};
 }
 
+INLINE Shared aligned_shared() {
+  extern __shared__ char memory[];
+  return {memory + (0 - shared_address(memory)) % 1024};
+}
+
 // `readers` warpgroups read each stage.
 INLINE Shared start_ring(int readers, const TensorMap* first, const TensorMap* second) {
-  extern __shared__ char memory[];
-  const Shared shared{memory + (0 - shared_address(memory)) % 1024};
+  const Shared shared = aligned_shared();
   if (threadIdx.x == 32) prefetch(first), prefetch(second);
   if (threadIdx.x < STAGES) {
     mbarrier_init(shared.full(threadIdx.x), 1);

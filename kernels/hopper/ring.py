@@ -12,7 +12,8 @@ from .feeds import Feed, product_of
 
 MOST_STAGES = 12
 SWIZZLE_BYTES = 1024
-OVERHEAD_BYTES = 16 * MOST_STAGES + SWIZZLE_BYTES  # the barriers, and room to align
+BARRIERS_BYTES = 16 * MOST_STAGES
+OVERHEAD_BYTES = BARRIERS_BYTES + 128 + SWIZZLE_BYTES  # with the posts of schedule.cuh, and room to align
 # By the number of consumers: registers of a producer thread and of a consumer thread, out of a block's 65,536.
 _REGISTERS = {1: (0, 0), 2: (40, 232), 3: (32, 160)}
 _MOST_SUMS_WITHOUT_MORE_REGISTERS = 64
@@ -52,6 +53,11 @@ class Ring(ABC):
     @property
     def shared_bytes(self) -> int:
         return self.barriers_at + OVERHEAD_BYTES
+
+    @property
+    def counters(self) -> int:
+        """In the workspace, from which blocks claim tiles."""
+        return 0
 
     @property
     def room(self) -> int:

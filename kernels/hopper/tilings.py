@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import ceil, inf
 
 from convprof.kernel import ELEMENTS, Problem, Target
-from convprof.kernel.gemm import round_up
+from convprof.kernel.gemm import can_claim, round_up
 
 from . import costs
 from .feeds import feeds
@@ -24,17 +24,23 @@ _MOST_SUMS = {1: 192, 2: 192, 3: 128}  # by consumers
 _STORE_RATE = {Store.DIRECTLY: 10, Store.BY_ENGINE: 40, Store.BY_ROWS: 36, Store.BY_COLUMNS: 36}
 _SPLIT_CLOCKS = 900
 _DRAIN_CLOCKS = 120
+_MOST_BUSY_TO_CLAIM = 1.25  # times the time of the memory
+_CLAIMING_LOSS = 0.7  # of a round
+_BALANCED = 0.97  # of the time of the memory, when blocks claim their tiles
 _USABLE_BY_LARGE_CLUSTERS = 0.91  # of the SMs: a cluster cannot span two GPCs, so the rest wait for a second wave
 
 
-def ranked(problem: Problem, target: Target) -> list[Plan]:
+def ranked(problem: Problem, target: Target, most: int) -> list[Plan]:
+    """The `most` best, and those of them that may claim their tiles once more as `dynamic`."""
     plans = []
     for feed in feeds(problem):
         columns = Plan(problem, feed, target, Tiling(64, 64, 1)).columns
         tilings = dict.fromkeys(_fitted(tiling, columns, problem) for tiling in _every_tiling())
         tilings |= dict.fromkeys(tiling for tiling in _every_tiling() if tiling.tile_n <= columns)
         plans += [Plan(problem, feed, target, tiling) for tiling in tilings]
-    return sorted(filter(_is_sensible, plans), key=estimate_clocks)
+    best = sorted(filter(_is_sensible, plans), key=estimate_clocks)[:most]
+    best += [replace(plan, tiling=replace(plan.tiling, dynamic=True)) for plan in best if _may_claim(plan)]
+    return sorted(best, key=estimate_clocks)
 
 
 def plain(problem: Problem, target: Target) -> list[Plan]:
@@ -84,7 +90,21 @@ def _is_sensible(plan: Plan, lone_consumer_rounds: float = 2) -> bool:
     return plan.grid >= sms // 8
 
 
+def _may_claim(plan: Plan) -> bool:
+    if not (plan.tiling.pingpong and plan.phases == 1 and can_claim(plan.tiles, plan.grid)):
+        return False
+    return _clocks(plan)[1] < _MOST_BUSY_TO_CLAIM * costs.memory_clocks(plan)
+
+
 def estimate_clocks(plan: Plan) -> float:
+    ends, busy = _clocks(plan)
+    if plan.tiling.dynamic:
+        return ends + costs.overlapped(busy * (1 + _CLAIMING_LOSS / plan.rounds), _BALANCED * costs.memory_clocks(plan))
+    return ends + costs.overlapped(busy, costs.memory_clocks(plan))
+
+
+def _clocks(plan: Plan) -> tuple[float, float]:
+    """Of an SM: before and after its loop, and in it."""
     tiling, row_bytes = plan.tiling, plan.feed.row_bytes
     multiply = tiling.tile_m / 64 * plan.inner_taps * plan.slices * costs.wgmma_clocks(tiling.tile_n)
     if tiling.team == 1 and (plan.promotes or tiling.tile_n < 64):  # nothing fills its waits
@@ -100,4 +120,4 @@ def estimate_clocks(plan: Plan) -> float:
     if tiling.split > 2 and plan.grid > _USABLE_BY_LARGE_CLUSTERS * plan.target.sm_count:
         busy *= 3
     ends = costs.copy_clocks(plan) + fetch + store + _SPLIT_CLOCKS * (tiling.split > 1)
-    return ends + costs.overlapped(busy, costs.memory_clocks(plan))
+    return ends, busy

@@ -1,7 +1,8 @@
 """fprop with few input channels, read in place in either layout, on tensor cores."""
 
+import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from math import ceil
 
 from convprof.kernel import (
@@ -17,7 +18,7 @@ from convprof.kernel import (
     launcher,
     types_header,
 )
-from convprof.kernel.gemm import OPTIONS, round_up, unmet_tensor_core_need
+from convprof.kernel.gemm import COUNTER_BYTES, OPTIONS, can_claim, round_up, unmet_tensor_core_need
 
 from . import squares
 from .plan import Plan, Tiling
@@ -42,6 +43,8 @@ def configs(problem: Problem, target: Target) -> Sequence[Config] | str:
         return f"needs {need}; direct takes this problem"
     kinds = (dict.fromkeys(_tilings(problem.k)), squares.tilings(problem, target))
     plans = [plan for tilings in kinds for plan in _best(_plan(problem, tiling, target) for tiling in tilings)]
+    claiming = (plan for plan in plans if can_claim(plan.tiles * plan.sets, plan.grid))
+    plans += [replace(plan, tiling=replace(plan.tiling, dynamic=True)) for plan in claiming]
     offered = [asdict(plan.tiling) for plan in _ranked(plans)]
     return offered or "needs its filters and a patch to fit in shared memory; mma takes this problem"
 
@@ -77,7 +80,8 @@ def build(problem: Problem, config: Config, target: Target) -> Built:
     plan = _plan(problem, Tiling(**config), target)
     headers = {"constants.cuh": plan.header(), **types_header(problem)}
     binary = compile_cuda(plan.source, target, headers=headers, options=OPTIONS)
-    return plan.passes.built(Built(plan, [binary], shared_bytes=plan.shared_bytes), problem)
+    workspace_bytes = plan.tiling.dynamic * plan.sets * COUNTER_BYTES
+    return plan.passes.built(Built(plan, [binary], workspace_bytes, shared_bytes=plan.shared_bytes), problem)
 
 
 @bind_scaled
@@ -91,7 +95,7 @@ def bind(built: Built, operands: Operands) -> Bound:
             "stem_fprop",
             plan.grid,
             32 * plan.tiling.warps,
-            [pointers],
+            [pointers + struct.pack("Q", operands.workspace)],
             plan.shared_bytes,
             plan.target.starts_early,
         )

@@ -3,6 +3,7 @@
 #pragma once
 #define COMPILED_SHAPES 1
 #include "constants.cuh"
+#include "../include/claims.cuh"
 #include "../include/destination.cuh"
 #include "../include/overlap.cuh"
 #include "../include/sm80.cuh"
@@ -22,6 +23,7 @@ struct Operands {
   const Fed* filters;
   const i64* x_offset;
   Outputs outputs;
+  u64* counters;
 };
 
 template <int WIDTH> struct BoxRows {
@@ -74,3 +76,25 @@ INLINE Place first_output(const Product& p, u32 tile) {
   const u32 plane = tile / (TILES_W * TILES_H), depth = p.axes[0].rows.value;
   return {int(plane / depth), {int(plane % depth), int(tile / TILES_W % TILES_H * TILE_H), int(tile % TILES_W * TILE_W)}};
 }
+
+// A block's tile and its next one. Blocks that differ modulo SETS each go through all tiles.
+template <int SETS> struct Turns {
+  Claims<TILES * SETS, GRID, 2, SETS> claims;
+  int* post;
+  u32 tile = blockIdx.x / SETS, next = (blockIdx.x + GRID) / SETS;
+  u64 answer = 0;
+
+  INLINE Turns(u64* counters, char* memory) : claims{counters}, post(reinterpret_cast<int*>(memory + POST_AT)) {
+    if (DYNAMIC && threadIdx.x == 0) claims.open();
+  }
+  INLINE bool is_claiming() const { return DYNAMIC && threadIdx.x == 0 && next < TILES; }
+
+  // In this order in each turn, with a barrier of the block before `post_answer` and another after it.
+  INLINE void ask() {
+    if (is_claiming()) answer = claims.ask();
+  }
+  INLINE void post_answer() const {
+    if (is_claiming()) *post = claims.tile_for(answer) / SETS;
+  }
+  INLINE void advance() { tile = next, next = DYNAMIC ? *post : next + GRID / SETS; }
+};

@@ -19,6 +19,7 @@ from convprof.kernel.gemm import (
 )
 
 _REGISTERS_BESIDE_SUMS = 40
+_BALANCED = 0.95  # of the time, when blocks claim their tiles
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,7 @@ class Tiling:
     bands: int
     prefetch: bool = False
     wgmma: bool = False
+    dynamic: bool = False
 
     @property
     def tile_h(self) -> int:
@@ -100,11 +102,11 @@ class Plan:
             tiling.warps * (128 * 16 * tiling.bands + 16 * slot_columns),
         )
         starts = accumulate(round_up(size, 128) for size in sizes)
-        return dict(zip(("reaches_at", "patch_at", "staging_at", "end"), starts, strict=True))
+        return dict(zip(("reaches_at", "patch_at", "staging_at", "post_at"), starts, strict=True))
 
     @property
     def shared_bytes(self) -> int:
-        return self._layout["end"]
+        return self._layout["post_at"] + 4
 
     @property
     def prefetched(self) -> int:
@@ -121,10 +123,18 @@ class Plan:
         return blocks_per_sm(self.target, 32 * self.tiling.warps, self.registers, self.shared_bytes)
 
     @property
+    def sets(self) -> int:
+        """Of blocks, each of which goes through all tiles."""
+        return 1
+
+    @property
     def grid(self) -> int:
-        return min(self.tiles, self.target.sm_count * self.blocks_per_sm)
+        return self.sets * min(self.tiles, max(1, self.target.sm_count * self.blocks_per_sm // self.sets))
 
     def estimate_clocks(self) -> float:
+        return self._busy_clocks() * (_BALANCED if self.tiling.dynamic else 1)
+
+    def _busy_clocks(self) -> float:
         tiling, problem = self.tiling, self.problem
         multiply = max(1.5 * tiling.bands * tiling.tile_n / 8, 4 * tiling.bands + tiling.tile_n / 4 + 2) * self.slices
         short_runs = 1 if problem.channels_last else max(1, 64 / tiling.tile_w)
@@ -138,7 +148,7 @@ class Plan:
         product = self.product
         values = asdict(self.tiling) | self._tiles_by_axis | self._layout
         values |= {"channels": self.problem.c, "words": self.pixel_bytes // 4}
-        values |= {name: getattr(self, name) for name in ("slices", "tiles", "tiles_n", "blocks_per_sm")}
+        values |= {name: getattr(self, name) for name in ("slices", "tiles", "tiles_n", "blocks_per_sm", "grid")}
         values |= dict(zip(("patch_d", "patch_h", "patch_w"), self.patch, strict=True))
         shape = [stride_fields(self.problem.strides("x")), product.fields(), [axis.fields() for axis in product.window]]
         return constants(values, {"Fed": product.dtype, "SHAPE": initializer(shape)})

@@ -95,7 +95,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) stem_fprop(
   const Product& p = shape.product;
   const int tail = shape.window[2].taps.value % PER_CHUNK;
   const int column = blockIdx.x % TILES_N * TILE_N, filter = column + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-  const u32 first_tile = blockIdx.x / TILES_N, step = gridDim.x / TILES_N;
   if (tail)
     for (int i = threadIdx.x; i < TAILS_AT / 4; i += THREADS) reinterpret_cast<u32*>(memory + TAILS_AT)[i] = 0;
   __syncthreads();
@@ -103,7 +102,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) stem_fprop(
   const In* x = moved(operands.x, operands.x_offset);
   Pixels pixels;
   const auto read = [&](u32 tile) { pixels.read(shape, x, corner(shape.window, first_output(p, tile)), threadIdx.x); };
-  read(first_tile);
+  Turns<TILES_N> turns(operands.counters, memory);
+  read(turns.tile);
   Filters filters;
   load_filters(shape, operands.filters, filter, filters);
   Math biases[2] = {};
@@ -118,8 +118,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) stem_fprop(
   };
   write();
 
-  for (u32 tile = first_tile; tile < TILES; tile += step) {
-    read(tile + step);
+  for (; turns.tile < TILES; turns.advance()) {
+    turns.ask();
+    read(turns.next);
     __syncthreads();
     Sum sums[32];
     start_multiplying(shape, shared_address(memory), 0, filters, sums);
@@ -130,9 +131,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) stem_fprop(
       pin_all(sums);
       stage(sums, biases, slots);
       if (square + 1 < BANDS) start_multiplying(shape, shared_address(memory), square + 1, filters, sums);
+      else turns.post_answer();
       __syncthreads();
       if (square + 1 == BANDS) write();  // ahead of the stores, for which its fence would wait
-      to.rows.first = moved_to_square(first_output(p, tile), square);
+      to.rows.first = moved_to_square(first_output(p, turns.tile), square);
       copy_out(to, slots);
     }
   }

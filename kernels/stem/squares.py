@@ -58,17 +58,18 @@ class SquaresPlan(Plan):
     def _layout(self) -> dict[str, int]:
         size = round_up(prod(self.patch) * self.pixel_bytes, 128)
         staging_at = size * (2 if self.problem.filter[-1] % self.problem.stride[-1] else 1)
-        return {"tails_at": size, "staging_at": staging_at, "end": staging_at + _STAGING_BYTES}
+        return {"tails_at": size, "staging_at": staging_at, "post_at": staging_at + _STAGING_BYTES}
 
     @property
     def registers(self) -> int:
-        return max(128, 4 * self.slices + _REGISTERS_BESIDE_FILTERS + 2 * self.prefetched)
+        pixels = self.prefetched // self.problem.c
+        return max(128, 4 * self.slices + _REGISTERS_BESIDE_FILTERS + self.prefetched + 3 * pixels)
 
     @property
-    def grid(self) -> int:
-        return self.tiles_n * min(self.tiles, max(1, self.target.sm_count * self.blocks_per_sm // self.tiles_n))
+    def sets(self) -> int:
+        return self.tiles_n
 
-    def estimate_clocks(self) -> float:
+    def _busy_clocks(self) -> float:
         squares = self.tiling.bands
         shared = squares * (16 * self.slices + 200) + prod(self.patch) * self.problem.c / 8
         tile = overlapped(squares * 32 * self.slices, shared)

@@ -53,7 +53,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) stem_fprop(
   const auto read = [&](u32 tile, int from) { pixels.read(shape, x, corner(shape.window, first_output(p, tile)), from); };
   if (PREFETCH) read(blockIdx.x, threadIdx.x);
 
-  for (u32 tile = blockIdx.x; tile < TILES; tile += gridDim.x) {
+  for (Turns<1> turns(operands.counters, memory); turns.tile < TILES; turns.advance()) {
+    const u32 tile = turns.tile;
     const Place first = first_output(p, tile);
     if (PREFETCH) pixels.write(memory + PATCH_AT, threadIdx.x);
 #pragma unroll 1
@@ -61,12 +62,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) stem_fprop(
       read(tile, from), pixels.write(memory + PATCH_AT, from);
     wait_for_copies<0>();
     __syncthreads();
-    if (PREFETCH) read(tile + gridDim.x, threadIdx.x);
+    turns.ask();
+    if (PREFETCH) read(turns.next, threadIdx.x);
 #pragma unroll 1
     for (int column = 0; column < TILES_N * TILE_N; column += TILE_N) {
       Sum sums[BANDS][TILE_N / 2] = {};
       multiply(shape, memory, column, sums);
-      if (column == (TILES_N - 1) * TILE_N) __syncthreads();  // the patch is free
+      if (column == (TILES_N - 1) * TILE_N) turns.post_answer(), __syncthreads();  // the patch is free
       const Destination<TILE_N, BoxRows<TILE_W>> to(p, operands.outputs, operands.outputs.offset, {first}, 0, 0, column);
       to.store_through<BANDS>(memory + STAGING_AT + warp * SLOT_COLUMNS * COLUMN_PITCH<16 * BANDS>, warp * BANDS * 16, sums);
     }

@@ -110,6 +110,30 @@ def test_a_plan_follows_addresses_streams_threads_and_new_filters(last):
     assert_near(y, exact(x, new, padding=1))
 
 
+@pytest.mark.parametrize("c", [3, 64])
+def test_calls_that_claim_their_tiles_can_run_side_by_side(c):
+    w, inputs = tensor(64, c, 1, 1, last=True), [tensor(24, c, 256, 256, last=True) for _ in range(3)]
+    plan, streams = ConvPlan(inputs[0], w), [torch.cuda.Stream() for _ in inputs]
+    if torch.cuda.get_device_capability() == (9, 0):
+        assert plan.config["dynamic"]
+    torch.cuda.synchronize()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)
+    rounds = [[plan(x, stream=stream) for x, stream in zip(inputs, streams, strict=True)] for _ in range(4)]
+    torch.cuda.synchronize()
+    for x, (first, *others) in zip(inputs, zip(*rounds, strict=True), strict=True):
+        assert_near(first, exact(x, w))
+        assert all(torch.equal(first, other) for other in others)
+
+
+def test_an_infinity_in_a_stem_reaches_only_the_outputs_that_read_it():
+    x, w = tensor(1, 3, 32, 32, last=True), tensor(64, 3, 7, 7, last=True)
+    x[0, 1, 15, 15] = x[0, 0, 4, 26] = torch.inf
+    read = functional.max_pool2d(x.isinf().any(1, keepdim=True).float(), 7, 2, 3).bool()
+    assert torch.equal(~convprof.conv(x, w, stride=2, padding=3).isfinite(), read.expand(1, 64, 16, 16))
+
+
 class OnlyDLPack:
     def __init__(self, tensor):
         self.__dlpack__, self.__dlpack_device__ = tensor.__dlpack__, tensor.__dlpack_device__

@@ -111,6 +111,50 @@ def test_stem_takes_random_problems(run_cases):
     assert (failures(result), result.exit_code) == ([], 0)
 
 
+def square_problems(seed, count):
+    """What stem's wgmma takes: every stride, with filter rows that end at each place in a chunk."""
+    rng = random.Random(seed)
+    extras = ["", "epilogue={bias:true,activation:relu}", "epilogue={alpha:0.5,activation:gelu}", "filter_scale=true"]
+    extras += ["view.x.device_offset=true view.y.device_offset=true"]
+    for index in range(count):
+        stride, depth = (1, 2, 4)[index % 3], rng.choice(["", "", "2x"])
+        yield (
+            f"name=q{index} n={rng.choice([1, 3, 20])} c={rng.randint(1, 8 // stride)} k={8 * rng.randint(1, 20)} "
+            f"size={depth and '4x'}{rng.randint(9, 40)}x{rng.randint(9, 70)} pad={rng.randint(0, 3)} "
+            f"filter={depth}{rng.randint(1, 4)}x{index % 7 + 1} stride={depth}{rng.randint(1, 3)}x{stride} "
+            f"dilation={depth}{rng.randint(1, 2)}x1 dtype={rng.choice(['fp16', 'bf16'])} {extras[index % len(extras)]}"
+        )
+
+
+def test_stem_takes_random_problems_on_wgmma(run_cases, hopper):
+    pins = ["--kernel", "stem", "--config", "wgmma=true", "--tune", "full", "--check-only"]
+    result = run_cases(*square_problems(5, 21), *pins)
+    assert (troubles(result), result.exit_code) == ([], 0)
+
+
+# Enough tiles for blocks to claim them, with a ragged last round.
+CLAIMED = {
+    "hopper": [
+        "n=97 c=72 size=53x55 k=200 filter=1 epilogue={bias:true,beta:1,activation:relu}",
+        "n=91 c=32 size=57x55 k=56 filter=3 pad=1",
+        "n=61 c=40 size=57x55 k=88 filter=1 layout=nchw",
+        "n=45 c=192 size=51x49 k=144 groups=3 filter=1 op=dgrad dtype=int8",
+        "n=3 c=16 size=[90001] k=64 filter=1 view.x.device_offset=true view.y.device_offset=true",
+    ],
+    "stem": [
+        "n=83 c=3 size=203x197 k=72 filter=5 stride=2 pad=2 epilogue.bias=true",
+        "n=29 c=2 size=201x199 k=24 filter=3 layout=nchw dtype=tf32",
+    ],
+}
+
+
+@pytest.mark.parametrize("kernel", CLAIMED)
+def test_claimed_tiles_are_each_computed(run_cases, hopper, kernel):
+    pins = ["--kernel", kernel, "--config", "dynamic=true", "--tune", "full", "--check-only"]
+    result = run_cases(*CLAIMED[kernel], *pins)
+    assert (troubles(result), result.exit_code) == ([], 0)
+
+
 @pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
 def test_depthwise_takes_random_problems(run_cases, op):
     result = run_cases(*depthwise_problems(6, 20, images=(1, 3, 70), op=op), "--kernel", "depthwise", "--check-only")
@@ -182,6 +226,8 @@ MEMCHECKS = {
     "mma-edge": ("mma", ["edge"]),
     "mma-fused": ("mma", ["fused", *wide_problems(3, 8)]),
     "stem": ("stem", ["edge", *wide_problems(4, 8, op="fprop", groups=1, c=[1, 3, 4])]),
+    "squares": ("stem", [*square_problems(5, 7), "--config", "wgmma=true"]),
+    **{f"{kernel}-claims": (kernel, [each[0], "--config", "dynamic=true"]) for kernel, each in CLAIMED.items()},
     "depthwise": ("depthwise", ["edge", "fused", *depthwise_problems(6, 10, images=(1, 3, 70))]),
     "strips": (
         "depthwise",

@@ -1,6 +1,7 @@
 """What the built-in CUDA kernels share on the host: convolutions as matrix products, and boxes of tensors."""
 
 from convprof.kernel.gemm.boxes import Box, Side, five
+from convprof.kernel.gemm.claims import COUNTER_BYTES, can_claim
 from convprof.kernel.gemm.occupancy import blocks_per_sm, even_shares, fits_an_sm, overlapped, varied
 from convprof.kernel.gemm.passes import Parts, Passes, filter_fields
 from convprof.kernel.gemm.product import Axis, Product, Rows, alignment, stride_fields
@@ -9,6 +10,7 @@ from convprof.kernel.gemm.structs import Divisor, Fields, Wide, constants, initi
 from convprof.kernel.gemm.tensor_cores import OPTIONS, fed_type, unmet_tensor_core_need
 
 __all__ = [
+    "COUNTER_BYTES",
     "OPTIONS",
     "Axis",
     "Box",
@@ -23,6 +25,7 @@ __all__ = [
     "adder",
     "alignment",
     "blocks_per_sm",
+    "can_claim",
     "compile_adder",
     "constants",
     "even_shares",
