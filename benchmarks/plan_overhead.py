@@ -10,6 +10,8 @@ import cupy
 import torch
 
 import convprof
+from convprof.devices.cuda import describe
+from convprof.kernel import compile_cuda, launcher
 from convprof.report.export import write_table
 
 CALLS, ROUNDS = 100, 15  # few enough that the driver's queue never fills
@@ -31,6 +33,13 @@ def host_us(call: Callable[..., Any], arguments: list[tuple[Any, ...]]) -> str:
     return f"{median(samples):.1f}"
 
 
+def bare_launch_us() -> str:
+    """What any call from Python pays for each launch."""
+    target = describe(torch.cuda.current_device())[0]
+    binary = compile_cuda('extern "C" __global__ void nothing(void*) {}', target)
+    return host_us(launcher(binary, "nothing", 1, 32, [bytes(8)]), [(0,)] * CALLS)
+
+
 def main() -> None:
     rows = []
     for name, (groups, dtype, layout) in LAYERS.items():
@@ -44,6 +53,7 @@ def main() -> None:
             steps = [(x, tensors[0], None, 1, 1, 1, groups) for x in tensors[1:CALLS]]
             rows.append(row | {"µs, PyTorch's conv2d": host_us(torch.nn.functional.conv2d, steps)})
     write_table(list(rows[0]), rows, sys.stdout)
+    print(f"One launch of an empty kernel: {bare_launch_us()} µs")
 
 
 if __name__ == "__main__":

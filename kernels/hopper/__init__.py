@@ -16,7 +16,7 @@ from convprof.kernel import (
     compile_cuda,
     types_header,
 )
-from convprof.kernel.gemm import COUNTER_BYTES, OPTIONS
+from convprof.kernel.gemm import COUNTER_BYTES, OPTIONS, with_fixed_shares_among
 
 from . import tilings, wgmma, wgrad_tilings
 from .feeds import Feed, product_of
@@ -45,7 +45,7 @@ def configs(problem: Problem, target: Target) -> Sequence[Config] | str:
         plans += tilings.ranked(problem, target, _MOST_CONFIGS)
     if problem.op == "fprop" and problem.groups == 1:
         plans += [plan for plan in tilings.plain(problem, target) if plan not in plans]
-    offered = [asdict(plan.tiling) | asdict(plan.feed) for plan in plans]
+    offered = with_fixed_shares_among(QUICK_CONFIGS, [asdict(plan.tiling) | asdict(plan.feed) for plan in plans])
     return offered or "needs too large a copy of its input; direct takes this problem"
 
 

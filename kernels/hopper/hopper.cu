@@ -7,6 +7,7 @@
 //
 // With RESIDENT, a block keeps to the same columns, and their filters stay in shared memory after its first tile.
 // With DYNAMIC, blocks claim their tiles as they go; ../include/claims.cuh says why.
+// With PREFETCHES, the producer asks L2 for the rows of the next round.
 // With SPLIT, the blocks of a cluster divide the steps of one tile, which fills the GPU when there are few tiles.
 // With INNER_TAPS over 1, a step's rows serve all taps of the innermost axis, each starting a little further down.
 // For that, the product has rows for the padding too, and their outputs are dropped.
@@ -38,6 +39,20 @@ INLINE void fill(const Product& p, Shared shared, const TensorMap* x, const Tens
     load_tile(filters_at(shared, cursor.stage, passed), w, full, chunk * CHUNK, filter, p.tap_index(tap.at[0], tap.at[1], tap.at[2]));
 }
 
+// The tiles of one run of rows divide its chunks among them. The middle tap reads much of what the others do.
+INLINE void prefetch_rows(const Product& p, const TensorMap* x, int index, int chunk, i64 moved) {
+  const Tile tile = tile_of(p, index, 0);
+  if (index >= TILES || chunk % TILES_N != tile.column / TILE_N) return;
+  const int channel = tile.group * p.width + chunk * CHUNK;
+  if constexpr (POINTWISE) {
+    prefetch_tile(x, channel, tile.row, moved >> 4);
+  } else {
+    const Place start = corner(p.axes, row_place(p.axes, tile.row));
+    const auto middle = [&](int a) { return a == 2 && INNER_TAPS > 1 ? 0 : p.axes[a].taps.value / 2 * p.axes[a].step; };
+    prefetch_im2col<RANK>(x, channel + u32(moved) / sizeof(In), start.n, start.at, middle(0), middle(1), middle(2));
+  }
+}
+
 INLINE void produce(const Product& p, Shared shared, const TensorMap* x, const TensorMap* w, const Operands& operands, Role me) {
   const i64 moved = X_MOVES ? *operands.x_offset : 0;
   Cursor cursor{0, 1};
@@ -54,6 +69,7 @@ INLINE void produce(const Product& p, Shared shared, const TensorMap* x, const T
 #pragma unroll 1
     for (int step = 0; step < steps.count; step++, passed++, cursor.advance()) {
       if (me.fills(cursor)) fill(p, shared, x, w, cursor, tile, start, tap, chunk, passed, needs_filters, moved);
+      if (PREFETCHES && step >= steps.count - CHUNKS && me.fills(cursor)) prefetch_rows(p, x, tile_index(shared, turn) + GRID, chunk, moved);
       if (DYNAMIC && step == 0 && me.fills(cursor)) claim(shared, operands.claims, turn + CLAIMS_AHEAD);
       if (++chunk < CHUNKS) continue;
       chunk = 0;
@@ -145,6 +161,7 @@ KERNEL(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
   constexpr Product p = PRODUCT;
   const Role me = my_role();
   if (STORE == BY_ENGINE && threadIdx.x == 64) prefetch(&y);
+  if (X_MOVES && threadIdx.x == 0) prefetch_word(operands.x_offset);  // the first copy waits for it
   if (DYNAMIC && threadIdx.x < POSTS) post_of(aligned_shared(), threadIdx.x) = ~0u;
   const Shared shared = start_ring(TEAM, &x, &w);
   if (DYNAMIC && threadIdx.x == 128) operands.claims.open();

@@ -16,6 +16,7 @@ from .ring import BARRIERS_BYTES, MOST_STAGES, SWIZZLE_BYTES, Ring
 
 _SLOT_ROW_BYTES = 128
 _SLOT_BYTES = 16 * _SLOT_ROW_BYTES
+_PREFETCHED_WIDTH_BYTES = range(256, 1025)
 _MOST_FP8_TERMS = 256  # that tensor cores may add by themselves
 
 
@@ -120,6 +121,16 @@ class Plan(Ring):
         return min(self.tiles // self.grid, ceil(self.stages / self.steps) + 2)
 
     @property
+    def prefetches(self) -> bool:
+        """The next round's rows. It pays where they serve many steps or tiles, and are few enough to stay in L2."""
+        product = self.product
+        if self.tiling.dynamic or product.phases > 1 or product.is_planar or self.rounds < 3:
+            return False
+        overlaps = product.taps > 1 and all(axis.stride == 1 for axis in product.axes)
+        is_shared = product.taps == 1 and self.tiles_across >= 4 * self.problem.groups
+        return (overlaps or is_shared) and self.width_bytes in _PREFETCHED_WIDTH_BYTES
+
+    @property
     def slot_columns(self) -> int:
         return _SLOT_ROW_BYTES // ELEMENTS[self.problem.out_dtype].bytes
 
@@ -200,7 +211,9 @@ class Plan(Ring):
     def headers(self) -> dict[str, str]:
         problem, product, tiling = self.problem, self.product, self.tiling
         own = ("phases", "slices", "promotes", "tiles", "grid", "store", "box_rows", "x_bytes", "stage_bytes", "stages")
-        values = {name.upper(): getattr(self, name) for name in (*own, "slots", "staging_at", "fixed_turns")}
+        values = {
+            name.upper(): getattr(self, name) for name in (*own, "slots", "staging_at", "fixed_turns", "prefetches")
+        }
         values |= {"COUNTERS": max(1, self.counters), "POSTS_AT": self.barriers_at + BARRIERS_BYTES}
         values |= {name.upper(): value for name, value in asdict(tiling).items()}
         values |= {"TILES_N": self.tiles_across // problem.groups, "PLANAR": product.is_planar}

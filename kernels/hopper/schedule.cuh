@@ -39,10 +39,11 @@ INLINE void claim(Shared shared, HopperClaims claims, int turn) {
 }
 
 // Columns change fastest, so that blocks running together find their rows in L2.
-INLINE Tile tile_at(const Product& p, Shared shared, int turn) {
-  const u32 index = tile_index(shared, turn), across = index % (TILES_N * p.groups);
-  return {int(index / (TILES_N * p.groups) * TILE_M), int(across / TILES_N), int(across % TILES_N * TILE_N), turn % PHASES};
+INLINE Tile tile_of(const Product& p, u32 index, int phase) {
+  const u32 across = index % (TILES_N * p.groups);
+  return {int(index / (TILES_N * p.groups) * TILE_M), int(across / TILES_N), int(across % TILES_N * TILE_N), phase};
 }
+INLINE Tile tile_at(const Product& p, Shared shared, int turn) { return tile_of(p, tile_index(shared, turn), turn % PHASES); }
 
 // A step is CHUNK channels of INNER_TAPS taps.
 INLINE Range steps_of(const Window& window) {

@@ -91,7 +91,7 @@ def _is_sensible(plan: Plan, lone_consumer_rounds: float = 2) -> bool:
 
 
 def _may_claim(plan: Plan) -> bool:
-    if not (plan.tiling.pingpong and plan.phases == 1 and can_claim(plan.tiles, plan.grid)):
+    if not plan.tiling.pingpong or plan.phases > 1 or plan.feed.reuse or not can_claim(plan.tiles, plan.grid):
         return False
     return _clocks(plan)[1] < _MOST_BUSY_TO_CLAIM * costs.memory_clocks(plan)
 

@@ -66,6 +66,22 @@ __device__ inline void load_im2col(u32 to, const TensorMap* map, u32 barrier, in
 #undef LOAD
 }
 
+// These only bring what they name into L2. A run of bytes starts and ends at multiples of 16.
+__device__ inline void prefetch_word(const void* from) { PTX("prefetch.global.L2 [%0];", "l"(from)); }
+__device__ inline void prefetch_bytes(const void* from, u32 bytes) { PTX("cp.async.bulk.prefetch.L2.global [%0], %1;", "l"(from), "r"(bytes)); }
+__device__ inline void prefetch_tile(const TensorMap* map, int x, int y, int z) {
+  PTX("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];", "l"(map), "r"(x), "r"(y), "r"(z));
+}
+template <int RANK> __device__ inline void prefetch_im2col(const TensorMap* map, int c, int n, const int (&at)[3], u16 d, u16 h, u16 w) {
+#define FETCH(rank, coordinates, offsets) \
+  PTX("cp.async.bulk.prefetch.tensor." rank ".L2.global.im2col [%0, {%1, " coordinates ", %5}], {" offsets "};", \
+      "l"(map), "r"(c), "r"(at[2]), "r"(at[1]), "r"(at[0]), "r"(n), "h"(w), "h"(h), "h"(d))
+  if constexpr (RANK == 1) FETCH("3d", "%2", "%6");
+  else if constexpr (RANK == 2) FETCH("4d", "%2, %3", "%6, %7");
+  else FETCH("5d", "%2, %3, %4", "%6, %7, %8");
+#undef FETCH
+}
+
 __device__ inline void store_tile(const TensorMap* map, u32 from, int x, int y, int z) {
   PTX("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];", "l"(map), "r"(from), "r"(x),
       "r"(y), "r"(z));

@@ -18,7 +18,14 @@ from convprof.kernel import (
     launcher,
     types_header,
 )
-from convprof.kernel.gemm import COUNTER_BYTES, OPTIONS, can_claim, round_up, unmet_tensor_core_need
+from convprof.kernel.gemm import (
+    COUNTER_BYTES,
+    OPTIONS,
+    can_claim,
+    round_up,
+    unmet_tensor_core_need,
+    with_fixed_shares_among,
+)
 
 from . import squares
 from .plan import Plan, Tiling
@@ -45,7 +52,7 @@ def configs(problem: Problem, target: Target) -> Sequence[Config] | str:
     plans = [plan for tilings in kinds for plan in _best(_plan(problem, tiling, target) for tiling in tilings)]
     claiming = (plan for plan in plans if can_claim(plan.tiles * plan.sets, plan.grid))
     plans += [replace(plan, tiling=replace(plan.tiling, dynamic=True)) for plan in claiming]
-    offered = [asdict(plan.tiling) for plan in _ranked(plans)]
+    offered = with_fixed_shares_among(QUICK_CONFIGS, [asdict(plan.tiling) for plan in _ranked(plans)])
     return offered or "needs its filters and a patch to fit in shared memory; mma takes this problem"
 
 

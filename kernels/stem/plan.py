@@ -19,6 +19,7 @@ from convprof.kernel.gemm import (
 )
 
 _REGISTERS_BESIDE_SUMS = 40
+_MEMORY_RATE = 2000  # bytes a clock
 _BALANCED = 0.95  # of the time, when blocks claim their tiles
 
 
@@ -132,7 +133,11 @@ class Plan:
         return self.sets * min(self.tiles, max(1, self.target.sm_count * self.blocks_per_sm // self.sets))
 
     def estimate_clocks(self) -> float:
-        return self._busy_clocks() * (_BALANCED if self.tiling.dynamic else 1)
+        """Claiming tiles pays only where memory is the limit."""
+        busy = self._busy_clocks()
+        if not self.tiling.dynamic:
+            return busy
+        return busy * (_BALANCED if self.problem.bytes / _MEMORY_RATE > busy else 1 / _BALANCED)
 
     def _busy_clocks(self) -> float:
         tiling, problem = self.tiling, self.problem
@@ -148,6 +153,7 @@ class Plan:
         product = self.product
         values = asdict(self.tiling) | self._tiles_by_axis | self._layout
         values |= {"channels": self.problem.c, "words": self.pixel_bytes // 4}
+        values["x_is_dense"] = not self.problem.view_of("x").stated()
         values |= {name: getattr(self, name) for name in ("slices", "tiles", "tiles_n", "blocks_per_sm", "grid")}
         values |= dict(zip(("patch_d", "patch_h", "patch_w"), self.patch, strict=True))
         shape = [stride_fields(self.problem.strides("x")), product.fields(), [axis.fields() for axis in product.window]]

@@ -89,6 +89,14 @@ INLINE void copy_out(const To& to, char* slots) {
   }
 }
 
+// A patch is many short runs of x, which memory serves badly. So each tile also asks L2 for an equal share of x, in
+// one piece, a little before the tiles that need it.
+INLINE void prefetch_share(const Shape& shape, const In* x, u32 tile) {
+  const i64 size = shape.x.n * shape.product.n * sizeof(In) / 16 * 16, share = size / TILES / 16 * 16 + 16;
+  const i64 first = (tile + GRID / TILES_N / 2) * share;
+  if (first < size) prefetch_bytes(reinterpret_cast<const char*>(x) + first, min(share, size - first));
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) stem_fprop(const __grid_constant__ Operands operands) {
   extern __shared__ __align__(128) char memory[];
   constexpr Shape shape = SHAPE;
@@ -120,6 +128,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) stem_fprop(
 
   for (; turns.tile < TILES; turns.advance()) {
     turns.ask();
+    if (X_IS_DENSE && threadIdx.x == 32 && column == 0) prefetch_share(shape, x, turns.next);
     read(turns.next);
     __syncthreads();
     Sum sums[32];

@@ -132,11 +132,26 @@ def test_stem_takes_random_problems_on_wgmma(run_cases, hopper):
     assert (troubles(result), result.exit_code) == ([], 0)
 
 
+# Three rounds or more of rows that hopper prefetches: gathered in each rank, and as a matrix that moves.
+PREFETCHED = [
+    "n=3 c=136 size=[30001] k=120 filter=3 pad=1",
+    "n=41 c=128 size=45x43 k=136 filter=3 pad=1 op=fprop,dgrad",
+    "n=9 c=128 size=9x31x33 k=72 filter=3x3x1 pad=1x1x0",
+    "n=37 c=264 size=37x39 k=1032 filter=1 stride=2",
+    "n=29 c=392 size=19x17 k=1096 filter=1 view.x.device_offset=true",
+]
+
+
+def test_hopper_prefetches_in_every_rank(run_cases, hopper):
+    result = run_cases(*PREFETCHED, "--kernel", "hopper", "--config", "dynamic=false", "--check-only")
+    assert (troubles(result), result.exit_code) == ([], 0)
+
+
 # Enough tiles for blocks to claim them, with a ragged last round.
 CLAIMED = {
     "hopper": [
         "n=97 c=72 size=53x55 k=200 filter=1 epilogue={bias:true,beta:1,activation:relu}",
-        "n=91 c=32 size=57x55 k=56 filter=3 pad=1",
+        "n=91 c=32 size=57x55 k=56 filter=2x1 pad=1",
         "n=61 c=40 size=57x55 k=88 filter=1 layout=nchw",
         "n=45 c=192 size=51x49 k=144 groups=3 filter=1 op=dgrad dtype=int8",
         "n=3 c=16 size=[90001] k=64 filter=1 view.x.device_offset=true view.y.device_offset=true",
@@ -223,6 +238,10 @@ MEMCHECKS = {
     **in_shards("hopper-edge", "hopper", ["edge", "n=37 c=136 size=29x27 k=328 filter=3 pad=1 op=all"]),
     **in_shards("hopper-fused", "hopper", ["fused", *wide_problems(2, 12, images=(1, 3, 40))]),
     "hopper-widest-taps": ("hopper", ["n=37 c=128 size=29x27 k=256 filter=3x4 dilation=1x2 pad=1x3 op=wgrad"]),
+    "hopper-prefetch": (
+        "hopper",
+        [*PREFETCHED, "--config=tile_m=128", "--config=pingpong=true", "--config=row_bytes=128"],
+    ),
     "mma-edge": ("mma", ["edge"]),
     "mma-fused": ("mma", ["fused", *wide_problems(3, 8)]),
     "stem": ("stem", ["edge", *wide_problems(4, 8, op="fprop", groups=1, c=[1, 3, 4])]),

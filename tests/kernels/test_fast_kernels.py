@@ -36,6 +36,24 @@ def test_a_tiling_that_ranks_low_can_be_pinned(cli):
     assert [(row["config"]["tile_m"], row["config"]["tile_n"]) for row in result.rows] == [(128, 64)]
 
 
+@pytest.mark.parametrize(("kernel", "c"), [("hopper", 64), ("stem", 3)])
+def test_a_search_has_configs_that_claim_tiles_and_one_that_needs_no_workspace(cli, kernel, c):
+    result = cli("build", f"n=128 c={c} size=112 k=64 filter=1", "--kernel", kernel, "--arch=sm_90a", "--format=json")
+    assert result.exit_code == 0, result.stderr
+    assert result.rows[0]["config"]["dynamic"]
+    assert not all(row["config"]["dynamic"] for row in result.rows)
+
+
+@pytest.mark.parametrize(
+    ("fields", "arch", "uses_wgmma"),
+    [("", "sm_90a", True), ("", "sm_80", False)]
+    + [(each, "sm_90a", False) for each in ("layout=nchw", "dtype=tf32", "dilation=2", "epilogue.beta=1")],
+)
+def test_stem_starts_with_wgmma_where_it_can(cli, fields, arch, uses_wgmma):
+    result = build(cli, f"n=8 c=3 size=64 k=64 filter=7 stride=2 {fields}", "--kernel", "stem", arch=arch)
+    assert {row["config"]["wgmma"] for row in result.rows} == {uses_wgmma}
+
+
 def test_run_time_shapes_need_one_binary(cli, tmp_path, monkeypatch):
     monkeypatch.setenv("CONVPROF_CACHE", str(tmp_path / "cache"))
     problems = ["n=2 c=64 size=9x7 k=72 filter=3 pad=1", "n=5 c=16 size=[900] k=200 filter=5 stride=3 dilation=2"]

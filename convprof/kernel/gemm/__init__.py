@@ -1,7 +1,7 @@
 """What the built-in CUDA kernels share on the host: convolutions as matrix products, and boxes of tensors."""
 
 from convprof.kernel.gemm.boxes import Box, Side, five
-from convprof.kernel.gemm.claims import COUNTER_BYTES, can_claim
+from convprof.kernel.gemm.claims import COUNTER_BYTES, can_claim, with_fixed_shares_among
 from convprof.kernel.gemm.occupancy import blocks_per_sm, even_shares, fits_an_sm, overlapped, varied
 from convprof.kernel.gemm.passes import Parts, Passes, filter_fields
 from convprof.kernel.gemm.product import Axis, Product, Rows, alignment, stride_fields
@@ -41,4 +41,5 @@ __all__ = [
     "stride_fields",
     "unmet_tensor_core_need",
     "varied",
+    "with_fixed_shares_among",
 ]
