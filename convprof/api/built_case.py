@@ -8,8 +8,7 @@ from typing import Any
 from convprof.api.libraries import Library, packed_strides
 from convprof.devices.patching import Addresses, Patched, patched
 from convprof.kernel.choice import require_workspace_within
-from convprof.kernel.contract import Bound, Kernel, Operands, Tensor
-from convprof.kernel.gemm import round_up
+from convprof.kernel.contract import Bound, Kernel, Operands, Tensor, aligned
 from convprof.problems.elements import ELEMENTS
 from convprof.problems.problem import ROLES, Axes, Problem
 from convprof.results.case import Config
@@ -17,7 +16,6 @@ from convprof.results.case import Config
 # As the user states the problem. Addresses are theirs, the workspace's and the prepared data's.
 NAMES = ("x", "w", "y", "bias")
 _SHIFTS = tuple(256 * odd for odd in (3, 5, 7, 11, 13, 17))
-_ALIGNMENT = 256
 _PEER_LOCK = RLock()  # a library's one handle is given each caller's stream in turn
 
 
@@ -48,7 +46,7 @@ class BuiltCase:
             self._built = self.place.run(kernel.build, self._plain, config, self.place.target)
             require_workspace_within(self._built, most_workspace_bytes)
             self.workspace_bytes, self.prepared_bytes = self._built.workspace_bytes, self._built.prepared_bytes
-            self._prepared_at = round_up(self.workspace_bytes, _ALIGNMENT)
+            self._prepared_at = aligned(self.workspace_bytes)
             self.place.run(self._try_binding, library)
 
     def _try_binding(self, library: Library) -> None:

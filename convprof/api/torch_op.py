@@ -36,8 +36,7 @@ def convolve(
             require_known_device(name, tensor.device)
     if is_transformed():
         raise MismatchError("convprof's operator has only reverse-mode autograd: no forward mode, and no torch.func")
-    if dtype := autocast_dtype(x):
-        x, w, bias = cast(x, dtype), cast(w, dtype), cast(bias, dtype)
+    x, w, bias = autocast(x, w, bias, autocast_dtype(x))
     unbatched = x.dim() == w.dim() - 1
     x = x[None] if unbatched else x
     if channels_last is None:
@@ -62,7 +61,11 @@ def autocast_dtype(x: Any) -> Any:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
-def cast(tensor: Any, dtype: Any) -> Any:
+def autocast(x: Any, w: Any, bias: Any, dtype: Any) -> tuple[Any, Any, Any]:
+    return (_cast(x, dtype), _cast(w, dtype), _cast(bias, dtype)) if dtype else (x, w, bias)
+
+
+def _cast(tensor: Any, dtype: Any) -> Any:
     if tensor is None or tensor.dtype is dtype or tensor.dtype is torch.float64 or not tensor.is_floating_point():
         return tensor
     return tensor.to(dtype=dtype)

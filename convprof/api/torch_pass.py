@@ -5,9 +5,8 @@ from typing import Any
 from convprof.api.built_case import BuiltCase
 from convprof.api.libraries import Library
 from convprof.api.passes import CALLED, packed
+from convprof.api.places import Gpu
 from convprof.api.tensors import hold
-
-_ALIGNMENT = 16
 
 
 class TorchPass:
@@ -32,7 +31,7 @@ class TorchPass:
 
     def _ready(self, name: str, tensor: Any, stream: int) -> Any:
         address = tensor.data_ptr()
-        seen = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % _ALIGNMENT, tensor.is_neg())
+        seen = (tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % Gpu.alignment, tensor.is_neg())
         if seen == self._packed.get(name):
             return tensor
         ready = packed(self._case, name, hold(CALLED[name], tensor), stream).array

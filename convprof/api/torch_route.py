@@ -41,11 +41,11 @@ class Route:
         return found
 
     def forward(self, x: Any, w: Any, bias: Any) -> Any:
-        own = self._pass("fprop", x, w, bias)
-        if not torch.is_grad_enabled():
-            return own(x, w, None, bias) if own else torch.convolution(x, w, bias, *self._steps)
-        if own or self._pass("dgrad", x, w, None) or self._pass("wgrad", x, w, None):
-            return _record(x, w, None, bias, "fprop", self)
+        """Where no pass is ours, PyTorch records the call too."""
+        if self._pass("fprop", x, w, bias) or (
+            torch.is_grad_enabled() and (self._pass("dgrad", x, w, None) or self._pass("wgrad", x, w, None))
+        ):
+            return self.apply("fprop", x, w, None, bias)
         return torch.convolution(x, w, bias, *self._steps)
 
     def apply(self, op: str, x: Any, w: Any, y: Any, bias: Any) -> Any:

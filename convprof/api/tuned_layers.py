@@ -8,7 +8,7 @@ from torch import nn
 
 from convprof.api.choosing import chooser_for
 from convprof.api.geometry import Geometry, geometry_of
-from convprof.api.torch_op import autocast_dtype, cast, convolve, is_transformed
+from convprof.api.torch_op import autocast, autocast_dtype, convolve, is_transformed
 from convprof.api.torch_recorder import DTYPES, computes_channels_last
 from convprof.api.torch_route import Route, is_watched, tensors_key
 
@@ -38,10 +38,7 @@ class _Tuned(nn.Module):  # type: ignore[misc]
         if not (arguments or keywords or is_watched(input, w) or is_transformed()):
             dtype = autocast_dtype(input)
             if route := self._route(input, w, dtype):
-                x, bias = input, self.bias
-                if dtype:
-                    x, w, bias = cast(x, dtype), cast(w, dtype), cast(bias, dtype)
-                return route.forward(x, w, bias)
+                return route.forward(*autocast(input, w, self.bias, dtype))
         unbatched = input.dim() == w.dim() - 1
         x = input[None] if unbatched else input
         if not _is_plain(x, w) or is_transformed():
@@ -59,10 +56,10 @@ class _Tuned(nn.Module):  # type: ignore[misc]
         y = convolve(x, w, self.bias, geometry, self.convprof_table, self.convprof_kernels, channels_last, True)
         return y[0] if unbatched else y
 
-    def _route(self, x: Any, w: Any, autocast: Any) -> Route | None:
+    def _route(self, x: Any, w: Any, cast_to: Any) -> Route | None:
         """For a call that needs no padding or reshaping. It is kept: finding it takes longer than a call."""
         settings = (self.stride, self.padding, self.dilation, self.padding_mode, self.output_padding)
-        key = (tensors_key(x, w), x.layout is torch.strided and x.stride(), w.stride(), autocast, settings)
+        key = (tensors_key(x, w), x.layout is torch.strided and x.stride(), w.stride(), cast_to, settings)
         routes = self.__dict__.get("convprof_routes")
         if routes is None or len(routes) > _MOST_ROUTES:
             routes = self.convprof_routes = Routes()

@@ -8,13 +8,12 @@ from convprof.check.inputs import LARGEST_OFFSET_BYTES
 from convprof.check.numbers import bits_dtype
 from convprof.check.reference import shape_5d
 from convprof.devices.device import Array, Device
-from convprof.kernel.contract import Tensor
+from convprof.kernel.contract import Tensor, aligned
 from convprof.problems.elements import ELEMENTS
 from convprof.problems.problem import Axes, strides_of
 from convprof.problems.view import View
 
 GUARD_BYTES = 4096
-_ALIGNMENT = 256
 NAN_BYTE = 0xFF  # a NaN in every float type
 GUARD_BYTE = 0xA5
 
@@ -29,7 +28,7 @@ class Guarded:
 
     def __init__(self, device: Device, span_bytes: int, copies: int) -> None:
         self._device, self.span_bytes = device, span_bytes
-        pitch = -(-span_bytes // _ALIGNMENT) * _ALIGNMENT + 2 * GUARD_BYTES
+        pitch = aligned(span_bytes) + 2 * GUARD_BYTES
         self.rows = device.xp.empty((copies, pitch), "uint8")
 
     def address(self, copy: int) -> int:

@@ -12,6 +12,13 @@ from convprof.problems.elements import ELEMENTS
 from convprof.problems.problem import Axes, Problem
 from convprof.results.case import Config
 
+_ALIGNMENT = 256
+
+
+def aligned(size_bytes: int) -> int:
+    """Where a buffer may start after one of this size."""
+    return -(-size_bytes // _ALIGNMENT) * _ALIGNMENT
+
 
 class Unsupported(Exception):
     """Raised by `build` or `bind` for a config that turns out not to take the problem."""
@@ -52,8 +59,9 @@ class Operands:
         return {each.name: value for each in fields(self) if isinstance(value := getattr(self, each.name), Tensor)}
 
     def pointers(self, *names: str) -> bytes:
-        """The addresses of these tensors as a C struct, with null for an absent one."""
-        return struct.pack(f"{len(names)}Q", *(tensor.pointer if (tensor := getattr(self, n)) else 0 for n in names))
+        """The addresses of these fields as a C struct, with null for an absent tensor."""
+        values = (getattr(self, name) or 0 for name in names)
+        return struct.pack(f"{len(names)}Q", *(each.pointer if isinstance(each, Tensor) else each for each in values))
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,14 +8,13 @@ from math import ceil, prod
 from convprof.devices.compiler import compile_cuda
 from convprof.devices.launcher import in_order, launcher
 from convprof.devices.target import Target
-from convprof.kernel.contract import Bound, Built, Operands
+from convprof.kernel.contract import Bound, Built, Operands, aligned
 from convprof.kernel.epilogue import types_header
 from convprof.problems.elements import ELEMENTS
 from convprof.problems.problem import Problem
 from convprof.shipped import INCLUDE_DIR
 
 _THREADS = 256
-_ALIGNMENT = 256
 
 
 def build_scaled(built: Built, problem: Problem, target: Target) -> Built:
@@ -24,9 +23,7 @@ def build_scaled(built: Built, problem: Problem, target: Target) -> Built:
         return built
     plain = replace(problem, epilogue=None, out_dtype=problem.dtype)
     binary = compile_cuda(INCLUDE_DIR / "fold_scales.cu", target, headers=types_header(plain))
-    size = (
-        ceil(built.prepared_bytes / _ALIGNMENT) * _ALIGNMENT + prod(problem.shape("w")) * ELEMENTS[problem.dtype].bytes
-    )
+    size = aligned(built.prepared_bytes) + prod(problem.shape("w")) * ELEMENTS[problem.dtype].bytes
     return replace(built, binaries=[*built.binaries, binary], prepared_bytes=size)
 
 

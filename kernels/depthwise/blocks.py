@@ -1,6 +1,5 @@
 """What the plans of all methods share: how blocks divide the outputs, and the constants of blocks.cuh."""
 
-import struct
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -203,5 +202,4 @@ class Blocks(ABC):
 
 def arguments(operands: Operands) -> bytes:
     """`Operands` in blocks.cuh."""
-    pointers = operands.pointers("a", "b", "out", "bias", "residual", "a_offset", "b_offset", "out_offset")
-    return pointers + struct.pack("Q", operands.workspace)
+    return operands.pointers("a", "b", "out", "bias", "residual", "a_offset", "b_offset", "out_offset", "workspace")

@@ -1,6 +1,5 @@
 """What a config means for a problem."""
 
-import struct
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil, gcd
@@ -64,12 +63,11 @@ class Gather(Tiles):
         return self.header_with(values, {})
 
     def preparer(self, binary: Binary, operands: Operands) -> Launch:
-        pointers = [struct.pack("Q", address) for address in (operands.b.pointer, operands.prepared)]
+        pointers = [operands.pointers("b"), operands.pointers("prepared")]
         return launcher(binary, "grouped_filters", self.prepared_bytes // 256, 128, pointers)
 
     def launcher(self, binary: Binary, operands: Operands) -> Launch:
-        pointers = struct.pack("2Q", operands.a.pointer, operands.prepared)
-        pointers += operands.pointers("a_offset", "out", "bias", "residual", "out_offset")
+        pointers = operands.pointers("a", "prepared", "a_offset", "out", "bias", "residual", "out_offset")
         how = (self.grid, 32 * self.warps, [pointers], self.shared_bytes, self.target.starts_early)
         return launcher(binary, "grouped_gather", *how)
 
@@ -139,6 +137,6 @@ class Wgrad(Tiles):
         )
 
     def launcher(self, binary: Binary, operands: Operands) -> Launch:
-        pointers = operands.pointers("a", "b", "a_offset", "b_offset") + struct.pack("Q", operands.workspace)
+        pointers = operands.pointers("a", "b", "a_offset", "b_offset", "workspace")
         how = (self.grid, 32 * self.warps, [pointers], self.shared_bytes, self.target.starts_early)
         return launcher(binary, "grouped_wgrad", *how)

@@ -16,7 +16,7 @@ from convprof.kernel import (
     compile_cuda,
     types_header,
 )
-from convprof.kernel.gemm import COUNTER_BYTES, OPTIONS, with_fixed_shares_among
+from convprof.kernel.gemm import OPTIONS, with_fixed_shares_among
 
 from . import tilings, wgmma, wgrad_tilings
 from .feeds import Feed, product_of
@@ -72,9 +72,7 @@ def build(problem: Problem, config: Config, target: Target) -> Built:
     else:
         plan = Plan(problem, feed, target, Tiling(**rest))
     binary = compile_cuda(plan.source, target, headers=plan.headers() | types_header(problem), options=OPTIONS)
-    return plan.passes.built(
-        Built(plan, [binary], plan.counters * COUNTER_BYTES, shared_bytes=plan.shared_bytes), problem
-    )
+    return plan.passes.built(Built(plan, [binary], plan.workspace_bytes, shared_bytes=plan.shared_bytes), problem)
 
 
 @bind_scaled

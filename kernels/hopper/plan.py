@@ -1,6 +1,5 @@
 """What a config of hopper.cu means for a problem: the grid, the stages and the layout of shared memory."""
 
-import struct
 from dataclasses import asdict, dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -9,7 +8,7 @@ from math import ceil, prod
 from pathlib import Path
 
 from convprof.kernel import ELEMENTS, Binary, Launch, Operands, launcher
-from convprof.kernel.gemm import round_up
+from convprof.kernel.gemm import COUNTER_BYTES, round_up
 
 from . import tensor_maps, wgmma
 from .ring import BARRIERS_BYTES, MOST_STAGES, SWIZZLE_BYTES, Ring
@@ -114,6 +113,10 @@ class Plan(Ring):
     @property
     def counters(self) -> int:
         return self.tiling.dynamic * (self.tiles_across if self.tiling.resident else 1)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return self.counters * COUNTER_BYTES
 
     @property
     def fixed_turns(self) -> int:
@@ -240,8 +243,7 @@ class Plan(Ring):
         y = tensor_maps.UNUSED
         if self.store is Store.BY_ENGINE:
             y = tensor_maps.pixel_rows(operands.out, bool(operands.out_offset), 16)
-        pointers = operands.pointers("out", "bias", "residual", "out_offset", "a_offset")
-        arguments = [x, w, y, pointers + struct.pack("Q", operands.workspace)]
+        arguments = [x, w, y, operands.pointers("out", "bias", "residual", "out_offset", "a_offset", "workspace")]
         threads = (self.tiling.consumers + 1) * 128
         return launcher(
             binary, self.function, self.grid, threads, arguments, self.shared_bytes, self.target.starts_early

@@ -55,8 +55,8 @@ class Ring(ABC):
         return self.barriers_at + OVERHEAD_BYTES
 
     @property
-    def counters(self) -> int:
-        """In the workspace, from which blocks claim tiles."""
+    def workspace_bytes(self) -> int:
+        """Beside what its passes need."""
         return 0
 
     @property

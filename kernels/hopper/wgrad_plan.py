@@ -1,6 +1,5 @@
 """What a config of wgrad.cu means for a problem."""
 
-import struct
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil
@@ -120,6 +119,6 @@ class WgradPlan(Ring):
             dy = tensor_maps.im2col(operands.b, self.gradient_axes, False, self.depth)
         else:
             dy = tensor_maps.pixel_rows(operands.b, False, self.depth)
-        arguments = [x, dy, struct.pack("2Q", operands.workspace, operands.out.pointer)]
+        arguments = [x, dy, operands.pointers("workspace", "out")]
         threads, early = (self.tiling.consumers + 1) * 128, self.target.starts_early
         return launcher(binary, self.function, self.parts.blocks, threads, arguments, self.shared_bytes, early)

@@ -54,15 +54,17 @@ __device__ inline void load_tile(u32 to, const TensorMap* map, u32 barrier, int 
 
 // Walks on from this pixel across rows and images, and fills the padding with zeros.
 // Coordinates and the tap's offsets go outermost first, and only the last RANK count.
+#define IM2COL_OPERANDS "l"(map), "r"(c), "r"(at[2]), "r"(at[1]), "r"(at[0]), "r"(n), "h"(w), "h"(h), "h"(d)
+#define IM2COL_BY_RANK(INSTRUCTION) \
+  if constexpr (RANK == 1) INSTRUCTION("3d", "[%0, {%1, %2, %5}]", "{%6}"); \
+  else if constexpr (RANK == 2) INSTRUCTION("4d", "[%0, {%1, %2, %3, %5}]", "{%6, %7}"); \
+  else INSTRUCTION("5d", "[%0, {%1, %2, %3, %4, %5}]", "{%6, %7, %8}")
 template <int RANK>
 __device__ inline void load_im2col(u32 to, const TensorMap* map, u32 barrier, int c, int n, const int (&at)[3], u16 d, u16 h, u16 w) {
-#define LOAD(rank, coordinates, offsets) \
-  PTX("cp.async.bulk.tensor." rank ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes" \
-      " [%0], [%1, {%3, " coordinates ", %7}], [%2], {" offsets "};", \
-      "r"(to), "l"(map), "r"(barrier), "r"(c), "r"(at[2]), "r"(at[1]), "r"(at[0]), "r"(n), "h"(w), "h"(h), "h"(d))
-  if constexpr (RANK == 1) LOAD("3d", "%4", "%8");
-  else if constexpr (RANK == 2) LOAD("4d", "%4, %5", "%8, %9");
-  else LOAD("5d", "%4, %5, %6", "%8, %9, %10");
+#define LOAD(rank, from, offsets) \
+  PTX("cp.async.bulk.tensor." rank ".shared::cluster.global.im2col.mbarrier::complete_tx::bytes [%9], " from ", [%10], " offsets ";", \
+      IM2COL_OPERANDS, "r"(to), "r"(barrier))
+  IM2COL_BY_RANK(LOAD);
 #undef LOAD
 }
 
@@ -73,14 +75,12 @@ __device__ inline void prefetch_tile(const TensorMap* map, int x, int y, int z) 
   PTX("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];", "l"(map), "r"(x), "r"(y), "r"(z));
 }
 template <int RANK> __device__ inline void prefetch_im2col(const TensorMap* map, int c, int n, const int (&at)[3], u16 d, u16 h, u16 w) {
-#define FETCH(rank, coordinates, offsets) \
-  PTX("cp.async.bulk.prefetch.tensor." rank ".L2.global.im2col [%0, {%1, " coordinates ", %5}], {" offsets "};", \
-      "l"(map), "r"(c), "r"(at[2]), "r"(at[1]), "r"(at[0]), "r"(n), "h"(w), "h"(h), "h"(d))
-  if constexpr (RANK == 1) FETCH("3d", "%2", "%6");
-  else if constexpr (RANK == 2) FETCH("4d", "%2, %3", "%6, %7");
-  else FETCH("5d", "%2, %3, %4", "%6, %7, %8");
+#define FETCH(rank, from, offsets) PTX("cp.async.bulk.prefetch.tensor." rank ".L2.global.im2col " from ", " offsets ";", IM2COL_OPERANDS)
+  IM2COL_BY_RANK(FETCH);
 #undef FETCH
 }
+#undef IM2COL_BY_RANK
+#undef IM2COL_OPERANDS
 
 __device__ inline void store_tile(const TensorMap* map, u32 from, int x, int y, int z) {
   PTX("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%2, %3, %4}], [%1];", "l"(map), "r"(from), "r"(x),
@@ -112,16 +112,16 @@ __device__ inline void store_in_cluster(u32 address, const int* four) {
 
 // Tensor cores
 
-// An operand in swizzled rows of ROW_BYTES. If the sum runs down the rows, `next_box` bytes lead to the columns
-// that follow a row's last. The swizzle goes by address, so the operand may start at any row.
-template <int ROW_BYTES> __device__ inline u64 matrix_descriptor(u32 address, u32 next_box = 16) {
-  constexpr u64 SWIZZLE = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
-  return (address & 0x3FFFF) >> 4 | u64(next_box >> 4) << 16 | u64(8 * ROW_BYTES >> 4) << 32 | SWIZZLE << 62;
-}
 // An operand in unswizzled blocks of 8 rows of 16 bytes. The block with the rest of its rows is `across` bytes on,
 // and the one with the next rows `down` bytes.
 __device__ inline u64 blocks_descriptor(u32 address, u32 across, u32 down) {
   return (address & 0x3FFFF) >> 4 | u64(across >> 4) << 16 | u64(down >> 4) << 32;
+}
+// An operand in swizzled rows of ROW_BYTES. If the sum runs down the rows, `next_box` bytes lead to the columns
+// that follow a row's last. The swizzle goes by address, so the operand may start at any row.
+template <int ROW_BYTES> __device__ inline u64 matrix_descriptor(u32 address, u32 next_box = 16) {
+  constexpr u64 SWIZZLE = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
+  return blocks_descriptor(address, next_box, 8 * ROW_BYTES) | SWIZZLE << 62;
 }
 
 // 64 × 64 sums, from 16 terms of fp16 or bf16. The first operand is in registers, as mma.sync has it.

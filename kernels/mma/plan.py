@@ -1,6 +1,5 @@
 """What a config means for a problem."""
 
-import struct
 from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache
 from math import ceil
@@ -148,8 +147,7 @@ class Plan:
 
     def launcher(self, binary: Binary, operands: Operands) -> Launch:
         if self.is_wgrad:
-            pointers = operands.pointers("a", "b", "a_offset", "b_offset")
-            pointers += struct.pack("2Q", operands.workspace, operands.out.pointer)
+            pointers = operands.pointers("a", "b", "a_offset", "b_offset", "workspace", "out")
         else:
             pointers = operands.pointers("a", "b", "a_offset", "out", "bias", "residual", "out_offset")
         function, arguments = "mma_wgrad" if self.is_wgrad else "mma_gather", [packed(self._shape()), pointers]

@@ -1,6 +1,5 @@
 """fprop with few input channels, read in place in either layout, on tensor cores."""
 
-import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from math import ceil
@@ -96,13 +95,13 @@ def bind(built: Built, operands: Operands) -> Bound:
     plan: Plan = built.state
 
     def multiply(operands: Operands) -> Launch:
-        pointers = operands.pointers("a", "b", "a_offset", "out", "bias", "residual", "out_offset")
+        pointers = operands.pointers("a", "b", "a_offset", "out", "bias", "residual", "out_offset", "workspace")
         return launcher(
             built.binaries[0],
             "stem_fprop",
             plan.grid,
             32 * plan.tiling.warps,
-            [pointers + struct.pack("Q", operands.workspace)],
+            [pointers],
             plan.shared_bytes,
             plan.target.starts_early,
         )

@@ -9,7 +9,7 @@ from convprof.devices.compiler import Binary, compile_cuda
 from convprof.devices.device import Launch
 from convprof.devices.launcher import in_order, launcher
 from convprof.devices.target import Target
-from convprof.kernel.contract import Bound, Built, Operands, Tensor
+from convprof.kernel.contract import Bound, Built, Operands, Tensor, aligned
 from convprof.kernel.epilogue import types_header
 from convprof.kernel.filter_scale import build_scaled
 from convprof.kernel.gemm.product import VECTOR_BYTES, Axis, Product, Rows, stride_fields
@@ -19,7 +19,6 @@ from convprof.problems.problem import Problem
 from convprof.shipped import INCLUDE_DIR
 
 _THREADS = 256
-_ALIGNMENT = 256
 _MOST_GRID_Y = 65_535
 _MOST_PIXELS_A_THREAD = 8
 _MOST_IMAGES_A_THREAD = 8
@@ -106,7 +105,7 @@ class Passes:
     def built(self, own: Built, problem: Problem) -> Built:
         """Adds to what the kernel itself needs. Its first binary stays the first, and its others follow ours."""
         binaries = [own.binaries[0], *(self._compile_copy(rows) for rows in self._copied.values())]
-        workspace = own.workspace_bytes + sum(round_up(rows.copy_bytes, _ALIGNMENT) for rows in self._copied.values())
+        workspace = own.workspace_bytes + sum(aligned(rows.copy_bytes) for rows in self._copied.values())
         if self._adds_parts:
             binaries.append(compile_cuda(INCLUDE_DIR / "add_parts.cu", self.target, headers=types_header(problem)))
             workspace += self._most_parts * self._sums * 4
@@ -122,11 +121,12 @@ class Passes:
         for name, rows in self._copied.items():
             launches.append(self._copy(next(binaries), rows, name, operands))
             copy = Tensor(operands.workspace, rows.shape, rows.strides, rows.dtype, "cuda")
-            rest = operands.workspace + round_up(rows.copy_bytes, _ALIGNMENT)
+            rest = operands.workspace + aligned(rows.copy_bytes)
             operands = replace(operands, workspace=rest, **{name: copy, f"{name}_offset": None})  # type: ignore[arg-type]
         if self._filter_bytes:
             count = self._filter_bytes // ELEMENTS[self.product.dtype].bytes
-            arguments = [packed(filter_fields(self.product)), _addresses(operands.b.pointer, operands.prepared, count)]
+            ends = operands.pointers("b", "prepared") + struct.pack("Q", count)
+            arguments = [packed(filter_fields(self.product)), ends]
             prepare = launcher(next(binaries), "pack_filters", ceil(count / _THREADS), _THREADS, arguments)
             operands = replace(operands, b=replace(operands.b, pointer=operands.prepared))
         launches.append(multiply(operands))
@@ -151,7 +151,7 @@ class Passes:
 
     def _copy(self, binary: Binary, rows: Rows, name: str, operands: Operands) -> Launch:
         copy = _Copy(rows, self.compiles_shapes)
-        pointers = operands.pointers(name, f"{name}_offset") + _addresses(operands.workspace)
+        pointers = operands.pointers(name, f"{name}_offset", "workspace")
         # Where a thread reads single elements, finding them costs more than moving them, so it takes several images.
         enough = rows.problem.n * copy.threads // (_COPYING_THREADS_PER_SM * self.target.sm_count)
         images = max(1, min(enough, _MOST_IMAGES_A_THREAD // copy.pixels))
@@ -166,7 +166,7 @@ class Passes:
         most_lanes = min(_MOST_LANES, self._most_parts / _PARTS_A_THREAD)
         while lanes < most_lanes and quads * lanes < _ADDING_THREADS_PER_SM * self.target.sm_count:
             lanes *= 2
-        pointers = _addresses(operands.workspace, operands.out.pointer)
+        pointers = operands.pointers("workspace", "out")
         arguments = [packed(self.parts.fields(self.product)), pointers, struct.pack("i", lanes)]
         return launcher(
             binary, "add_parts", ceil(quads * lanes / _THREADS), _THREADS, arguments, early=self.target.starts_early
@@ -227,7 +227,3 @@ def filter_fields(product: Product) -> Fields:
     sizes = map(Divisor, (source.pitch, source.width, product.taps, product.columns, product.phases))
     window = [axis.fields() for axis in product.window]
     return [stride_fields(strides), group, window, product.fold, problem.groups, source.channels, *sizes]
-
-
-def _addresses(*values: int) -> bytes:
-    return struct.pack(f"{len(values)}Q", *values)
