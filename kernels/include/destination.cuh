@@ -158,7 +158,8 @@ template <int COLUMNS, class Rows = RowsFrom> struct Destination {
   }
   INLINE void copy_rows(int row, int first, char* slot) const {
     const i64 mine = pixel(p.out, row + lane % 16);
-    with_run(p.run, [&](auto vector) {
+    // Tiles of 8 columns of single bytes do not all start at a whole vector.
+    with_run(COLUMNS * sizeof(Out) % 16 ? min(p.run, 8) : p.run, [&](auto vector) {
       using Run = decltype(vector);
       constexpr int LENGTH = sizeof(Run) / sizeof(Out);
       constexpr int ACROSS = SLOT_COLUMNS / LENGTH / (2 * COLUMNS <= SLOT_COLUMNS ? 2 : 1);  // no lanes for an empty half
