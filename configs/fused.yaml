@@ -62,6 +62,86 @@ problems:
       x: {channels: 96, channel_offset: 16, row_pitch: 14144, device_offset: true}
       y: {channels: 48, channel_offset: 16, row_pitch: 7104, device_offset: true}
 
+  # Few input channels, small groups and one channel a group, for the kernels that take only those.
+
+  - name: stem.everything
+    c: 3
+    size: 37x45
+    k: 72
+    filter: 7
+    stride: 2
+    epilogue: {alpha: 0.25, bias: true, activation: gelu}
+    filter_scale: true
+    view:
+      x: {channels: 5, channel_offset: 1, row_pitch: 231, device_offset: true}
+      y: {channels: 96, channel_offset: 16, row_pitch: 2240, device_offset: true}
+  - name: stem.planes
+    c: 3
+    size: 19x23
+    k: 20
+    layout: nchw
+    epilogue: {beta: -0.5, bias: true, activation: relu6}
+    view: {x: {channels: 4, row_pitch: 25}, y: {channels: 27, channel_offset: 5, device_offset: true}}
+  # Sums are about 5400·√36 = 32,000, and 63 once scaled.
+  - {name: stem.fixed-point, c: 4, size: 17x15, k: 32, dtype: int8, out_dtype: int8, epilogue: {expr: acc / 512 + bias}}
+  - name: grouped.everything
+    c: 64
+    size: 13x11
+    k: 64
+    groups: 8
+    epilogue: {alpha: 0.25, beta: 0.5, bias: true, activation: silu}
+    filter_scale: true
+    view:
+      x: {channels: 96, channel_offset: 16, row_pitch: 1088, device_offset: true}
+      y: {channels: 80, channel_offset: 16, row_pitch: 896, device_offset: true}
+  - {name: grouped.to-int8, c: 24, size: 9x15, k: 48, groups: 6, out_dtype: int8, epilogue: {alpha: 32, bias: true}}
+  - name: grouped.dgrad
+    op: dgrad
+    c: 32
+    size: 11x9
+    k: 32
+    groups: 4
+    view: {x: {channels: 48, channel_offset: 8, device_offset: true}, y: {row_pitch: 304, device_offset: true}}
+  - name: grouped.wgrad
+    op: wgrad
+    c: 32
+    size: 11x9
+    k: 32
+    groups: 4
+    view: {x: {channels: 48, channel_offset: 8, device_offset: true}, y: {row_pitch: 304, device_offset: true}}
+  - name: depthwise.everything
+    c: 32
+    size: 19x21
+    groups: depthwise
+    filter: 7
+    epilogue: {alpha: 0.5, beta: 0.5, bias: true, activation: gelu}
+    filter_scale: true
+    view:
+      x: {channels: 48, channel_offset: 16, row_pitch: 1024, device_offset: true}
+      y: {channels: 64, channel_offset: 16, row_pitch: 1360, device_offset: true}
+  - name: depthwise.to-int8
+    c: 10
+    size: 17x13
+    groups: depthwise
+    filter: 5
+    layout: nchw
+    out_dtype: int8
+    epilogue: {alpha: 40, bias: true}
+    view: {x: {row_pitch: 15}, y: {channels: 13, channel_offset: 2}}
+  - name: depthwise.dgrad
+    op: dgrad
+    c: 24
+    size: 11x9
+    groups: depthwise
+    stride: 2
+    view: {x: {channels: 40, channel_offset: 8, device_offset: true}, y: {row_pitch: 128, device_offset: true}}
+  - name: depthwise.wgrad
+    op: wgrad
+    c: 24
+    size: 11x9
+    groups: depthwise
+    view: {x: {channels: 40, channel_offset: 8, device_offset: true}, y: {row_pitch: 232, device_offset: true}}
+
   # Everything else.
 
   # Nothing is aligned to more than an element.

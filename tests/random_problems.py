@@ -4,6 +4,7 @@ import random
 
 from convprof.problems.elements import INPUT_DTYPES
 from convprof.problems.problem import CHANNELS_FIRST, CHANNELS_LAST, OPS
+from convprof.problems.sources import load_problems
 
 _LARGEST_EXTENT = {1: 40, 2: 12, 3: 6}
 
@@ -153,3 +154,18 @@ def _large_axis(rng, largest):
 def grouped_problems(seed: int, count: int, images=(1, 2, 5), **fixed) -> list[str]:
     fixed = {"dtype": ["fp16", "bf16"], "groups": [2, 5, 8, 20]} | fixed
     return wide_problems(seed, count, images, channels=(2, 3, 4, 4, 8, 8, 12, 16, 16, 31, 32), **fixed)
+
+
+def with_any_storage(seed: int, sources: list[str]) -> list[str]:
+    """The same problems with outputs of every size, and some with pitched rows."""
+    rng = random.Random(seed)
+    return [f"{source} {_storage(rng, *load_problems([source]))}" for source in sources]
+
+
+def _storage(rng, problem):
+    fields = [f"out_dtype={rng.choice(['int8', 'fp8_e4m3', 'fp8_e5m2', 'bf16', 'fp32'])}"]
+    for tensor in "xy":
+        if rng.random() < 0.3:
+            row = problem.shape(tensor)[-1] * problem.strides(tensor)[-1]
+            fields.append(f"view.{tensor}.row_pitch={row + rng.choice([1, 4, 16])}")
+    return " ".join(fields)

@@ -2,12 +2,13 @@ import random
 import shutil
 import subprocess
 import sys
+from functools import partial
 from itertools import product
 from pathlib import Path
 
 import pytest
 
-from tests.random_problems import depthwise_problems, grouped_problems, random_problems, wide_problems
+from tests.random_problems import depthwise_problems, grouped_problems, random_problems, wide_problems, with_any_storage
 
 pytestmark = pytest.mark.gpu
 
@@ -66,10 +67,23 @@ def test_every_hopper_config_passes_random_problems(run_cases, hopper):
         assert len({case["config"][key] for case in result.cases}) > 1
 
 
-def test_every_hopper_config_passes_the_fused_problems_that_it_takes(run_cases, hopper):
-    result = run_cases("fused", "--kernel", "hopper", "--tune", "full", "--check-only")
+# The problems of `fused` that each kernel has to take.
+FUSED = {
+    "hopper": ("dense.", "many."),
+    "mma": ("dense.", "many.", "unaligned"),
+    "stem": ("stem.", "unaligned"),
+    "grouped": ("grouped.",),
+    "depthwise": ("depthwise.", "causal-1d"),
+}
+
+
+@pytest.mark.parametrize("kernel", FUSED)
+def test_every_config_passes_the_fused_problems_that_it_takes(run_cases, request, kernel):
+    if kernel == "hopper":
+        request.getfixturevalue("hopper")
+    result = run_cases("fused", "--kernel", kernel, "--tune", "full", "--check-only")
     assert failures(result) == []
-    assert all(case["status"] == "ok" for case in result.cases if case["name"].startswith(("dense.", "many.")))
+    assert {case["status"] for case in result.cases if case["name"].startswith(FUSED[kernel])} == {"ok"}
 
 
 def failures(result):
@@ -97,12 +111,27 @@ def test_mma_takes_random_problems(run_cases, op, shapes):
     assert (troubles(result), result.exit_code) == ([], 0)
 
 
-@pytest.mark.parametrize("kernel", ["hopper", "mma", "depthwise", "grouped"])
+@pytest.mark.parametrize("kernel", ["hopper", "mma", "stem", "depthwise", "grouped"])
 def test_fast_kernels_pass_tiny_and_awkward_problems(run_cases, kernel):
-    result = run_cases(
-        "edge", "fused", *random_problems(seed=5, count=40), "--kernel", kernel, "--tune", "off", "--check-only"
-    )
+    result = run_cases("edge", *random_problems(seed=5, count=40), "--kernel", kernel, "--tune", "off", "--check-only")
     assert (failures(result), result.exit_code) == ([], 0)
+    assert any(case["status"] == "ok" for case in result.cases)
+
+
+STORED = {
+    "hopper": wide_problems,
+    "mma": wide_problems,
+    "stem": partial(wide_problems, op="fprop", groups=1, c=[1, 3, 4]),
+    "grouped": grouped_problems,
+    "depthwise": depthwise_problems,
+}
+
+
+@pytest.mark.parametrize("kernel", STORED)
+def test_fast_kernels_store_every_type_and_pitch(run_cases, kernel):
+    result = run_cases(*with_any_storage(10, STORED[kernel](10, 16)), "--kernel", kernel, "--check-only")
+    assert (failures(result), result.exit_code) == ([], 0)
+    assert {case["out_dtype"] for case in result.cases if case["status"] == "ok"} >= {"int8", "bf16", "fp32"}
 
 
 def test_stem_takes_random_problems(run_cases):
@@ -244,7 +273,7 @@ MEMCHECKS = {
     ),
     "mma-edge": ("mma", ["edge"]),
     "mma-fused": ("mma", ["fused", *wide_problems(3, 8)]),
-    "stem": ("stem", ["edge", *wide_problems(4, 8, op="fprop", groups=1, c=[1, 3, 4])]),
+    "stem": ("stem", ["edge", "fused", *wide_problems(4, 8, op="fprop", groups=1, c=[1, 3, 4])]),
     "squares": ("stem", [*square_problems(5, 7), "--config", "wgmma=true"]),
     **{f"{kernel}-claims": (kernel, [each[0], "--config", "dynamic=true"]) for kernel, each in CLAIMED.items()},
     "depthwise": ("depthwise", ["edge", "fused", *depthwise_problems(6, 10, images=(1, 3, 70))]),
@@ -252,7 +281,7 @@ MEMCHECKS = {
         "depthwise",
         ["n=5 c=20 groups=depthwise size=14,37 filter=7 pad=3 layout=nhwc,nchw", *strip_problems(9, 6)],
     ),
-    "grouped": ("grouped", grouped_problems(7, 6, images=(1, 3, 70))),
+    "grouped": ("grouped", ["fused", *grouped_problems(7, 6, images=(1, 3, 70))]),
 }
 
 
