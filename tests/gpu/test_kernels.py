@@ -82,7 +82,7 @@ def test_every_config_passes_the_fused_problems_that_it_takes(run_cases, request
     if kernel == "hopper":
         request.getfixturevalue("hopper")
     result = run_cases("fused", "--kernel", kernel, "--tune", "full", "--check-only")
-    assert failures(result) == []
+    assert (failures(result), result.exit_code) == ([], 0)
     assert {case["status"] for case in result.cases if case["name"].startswith(FUSED[kernel])} == {"ok"}
 
 
