@@ -97,7 +97,7 @@ def _copies(plain: Problem, launches: Sequence[LaunchInfo], main: LaunchInfo, ma
     copied = [(tensor, plain.dtype) for tensor in (a, b)[: len(before)]] + [(out, plain.out_dtype)] * bool(after)
     moved_bytes = sum(2 * prod(plain.shape(tensor)) * ELEMENTS[dtype].bytes for tensor, dtype in copied)
     cost_us = moved_bytes / gbps / 1e3 + _LAUNCH_US * len(before + after)
-    names = ", ".join(dict.fromkeys(_short_name(launch) for launch in before + after))
+    names = ", ".join(dict.fromkeys(short_name(launch.name) for launch in before + after))
     what = " and ".join(["its input"] * bool(before) + ["its output"] * bool(after))
     cost = f"for about {cost_us:,.0f} µs or more ({names})"
     multiple = _VECTOR_BYTES // ELEMENTS[plain.dtype].bytes
@@ -116,9 +116,9 @@ def _group_channels(plain: Problem, tensor: str) -> int:
     return (plain.k if tensor == "y" else plain.c) // plain.groups
 
 
-def _short_name(launch: LaunchInfo) -> str:
+def short_name(function: str) -> str:
     """Without the namespaces, the template arguments and the parameters."""
-    return re.split(r"[<(]", launch.name)[0].rpartition("::")[2] or launch.name
+    return re.split(r"[<(]", function.replace("(anonymous namespace)", ""))[0].rpartition("::")[2] or function
 
 
 def _blocks_per_sm(launch: LaunchInfo, machine: Machine) -> int | None:

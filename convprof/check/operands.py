@@ -42,6 +42,9 @@ class Guarded:
     def address(self, copy: int) -> int:
         return self._device.address(self.rows) + copy * int(self.rows.shape[1]) + GUARD_BYTES
 
+    def span(self, copy: int) -> Array:
+        return self.rows[copy, GUARD_BYTES : GUARD_BYTES + self.span_bytes]
+
     def fill(self, byte: int) -> None:
         self.words.fill(repeated(byte, np.dtype("uint64")))
 
@@ -210,6 +213,10 @@ class Arena:
         for operand, offsets in self._offsets.items():
             tensors[f"{operand}_offset"] = offset_tensor(offsets.address(copy), self.device.target.kind)
         return Operands(**tensors, workspace=workspace, prepared=prepared)
+
+    def buffers(self) -> dict[str, Guarded]:
+        """By their names in `Operands`."""
+        return {**self._tensors, **{f"{operand}_offset": each for operand, each in self._offsets.items()}}
 
     def original(self, pattern: Pattern, operand: str) -> TensorCopies:
         """An input as it was made, or "folded": the filters times their scales. No kernel sees this copy."""

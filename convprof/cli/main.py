@@ -54,6 +54,7 @@ COMMANDS = (
     "gate",
     "report",
     "explain",
+    "profile",
     "tune",
     "export",
     "fuzz",

@@ -75,6 +75,14 @@ def _parse_shard(_context: click.Context, _parameter: click.Parameter, text: str
 @click.option("--shard", metavar="I/N", callback=_parse_shard, help="Run only part I of N; see convprof merge.")
 @click.option("--repeat", type=click.IntRange(1), default=1, metavar="N", help="Measure in N fresh processes.")
 @click.option("--check-only", is_flag=True, help="Check, and do not time.")
+@click.option("--sanitize", is_flag=True, help="Also launch each case under compute-sanitizer's memcheck.")
+@click.option(
+    "--sanitize-tool",
+    "sanitizers",
+    type=click.Choice(["memcheck", "racecheck", "synccheck"]),
+    multiple=True,
+    help="--sanitize with this tool. Repeatable.",
+)
 @click.option(
     "--dump",
     type=click.Path(path_type=Path, file_okay=False),
@@ -101,6 +109,8 @@ def run(
     each_gpu_model: bool,
     shard: _Shard | None,
     repeat: int,
+    sanitize: bool,
+    sanitizers: Sequence[str],
     dump: Path | None,
     output: Path | None,
     resume: bool,
@@ -122,12 +132,16 @@ def run(
     from convprof.fleet.hosts import HostLost
     from convprof.kernel.catalog import select
     from convprof.measure.runner import Plan, RunProgress, make_header, require_same_conditions
+    from convprof.measure.sanitize import require_sanitizer
     from convprof.measure.supervisor import check_pins, introduce
     from convprof.problems.sources import ProblemSpool, mentions
     from convprof.store.header import Settings, joined
     from convprof.store.run_file import CaseIndex, RunWriter, streamed_run
 
     path = _output_path(output, resume, force)
+    sanitizers = tuple(dict.fromkeys(sanitizers or ["memcheck"] * sanitize))
+    if sanitizers and _is_fleet(device, cluster):
+        raise InputError("--sanitize runs on one GPU of this machine; pass --device cuda:N, and no --cluster")
     problems = ProblemSpool(each for each in mentions(selection) if not shard or shard.takes(each[1]))
     with closing(problems), closing(CaseIndex()) as index:
         refs, settings = select(kernels), Settings(**options)
@@ -143,6 +157,8 @@ def run(
                 introduce(supervisor, device)
                 if not has_kernels(supervisor):
                     return Exit.NOTHING_RAN
+                if sanitizers:
+                    require_sanitizer(supervisor.target)
             with suppress(HostLost):  # the run finds it too, and goes on without that host
                 check_pins(supervisors, problems, settings)
             header = joined([make_header(supervisor, settings, arguments) for supervisor in supervisors])
@@ -155,7 +171,7 @@ def run(
             steps, finished = len(problems) * repeat * len(header.machines), False
             with writer, progress(steps) as starting, resumable(budget, f"-o {path} --resume"):
                 saved, waiting = RunProgress(writer, index), cache(partial(_print_so_far, path, index))
-                measure(Plan(problems, settings, repeat, saved, starting, dump, waiting))
+                measure(Plan(problems, settings, repeat, saved, starting, dump, waiting, sanitizers))
                 finished = True
         counts = tally(index.problems())
     for model in set(resumed) - {machine.device for machine in header.machines}:
@@ -167,6 +183,10 @@ def run(
         notice(f"no problem falls in shard {shard}")
         return Exit.OK
     return exit_status(counts, refs, finished)
+
+
+def _is_fleet(device: str, cluster: str | None) -> bool:
+    return cluster is not None or device == "cuda:all" or "," in device
 
 
 @contextmanager
@@ -185,7 +205,7 @@ def _open_devices(
     from convprof.measure.runner import Runner
     from convprof.measure.supervisor import Supervisor
 
-    if cluster is None and device != "cuda:all" and "," not in device:
+    if not _is_fleet(device, cluster):
         if each_model:
             raise InputError("--each-gpu-model needs several devices: pass --device cuda:all or --cluster")
         with Supervisor(device, refs, timeout_s, budget_s) as supervisor:

@@ -6,12 +6,13 @@ A worker that cannot go on answers with an exception, which the supervisor raise
 import concurrent.futures
 import shlex
 import traceback
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import convprof
+from convprof.analysis.bottlenecks import Span
 from convprof.backends.cuda.cache import CompileError
 from convprof.backends.target import Target
 from convprof.kernel.catalog import KernelRef
@@ -62,6 +63,15 @@ class Job:
     lists: bool = False  # build nothing, and answer `Offered` for each kernel that takes the problem
     screens: bool = False  # under check_only: make only the first rounds of the check
     dump: Path | None = None  # the parent's folder for the `Dump` of each wrong answer
+    # In place of a search: launch the frozen configs for CUPTI, ncu or compute-sanitizer, and answer `Probed`.
+    probe: Literal["trace", "counters", "sanitizer"] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Probed:
+    key: CaseKey
+    spans: tuple[Span, ...] = ()  # of one call, from a trace
+    missing: str | None = None  # why a trace has none
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +119,8 @@ class Prebuild:
     settings: Settings
     slow: bool = False  # all these kernels have slow builds
 
+
+Answer = Case | Offered | Dump | Probed
 
 _LONGEST_REASON = 400
 _PACKAGE = Path(convprof.__file__).parent
@@ -165,6 +177,14 @@ class Recorder:
         if self.machine.kind == "cpu":
             words += ["--device", "cpu"]
         return f'convprof run "{to_inline(self.job.problem)}" {shlex.join(words)}'
+
+
+def choices_of(cases: Iterable[Case]) -> dict[str, tuple[Choice, ...]]:
+    """As a job's `frozen`."""
+    choices: dict[str, tuple[Choice, ...]] = {}
+    for case in cases:
+        choices[case.kernel] = (*choices.get(case.kernel, ()), Choice(case.config, case.default))
+    return choices
 
 
 def _rounded(time_us: float | None) -> float | None:

@@ -15,7 +15,8 @@ from threading import Lock
 from convprof import __version__
 from convprof.errors import InputError
 from convprof.kernel.contract import Choice
-from convprof.measure.messages import Job, Recorder
+from convprof.measure.messages import Job, Recorder, choices_of
+from convprof.measure.sanitize import sanitized
 from convprof.measure.supervisor import Supervisor
 from convprof.problems.problem import Problem
 from convprof.store.case import Case, Status, config_key
@@ -68,6 +69,7 @@ class Plan:
     starting: Callable[[str], None]  # called with a problem's name, once for each repeat
     dump: Path | None = None  # the folder for the operands of wrong answers
     waiting: Callable[[], None] = lambda: None  # called when only the kernels with slow builds are left
+    sanitizers: Sequence[str] = ()  # the tools of compute-sanitizer that each case must also pass
 
 
 class Runner:
@@ -115,7 +117,10 @@ class Runner:
 
     def _measure(self, job: Job) -> None:
         self.job = job
-        for case in self._supervisor.measure(job):
+        cases: Iterable[Case] = self._supervisor.measure(job)
+        if self._plan.sanitizers and not job.repeat:
+            cases = sanitized(self._supervisor, job, list(cases), self._plan.sanitizers)
+        for case in cases:
             self._write(case)
 
     def _write(self, case: Case) -> None:
@@ -166,11 +171,7 @@ class Runner:
 
 
 def passed_choices(cases: Iterable[Case]) -> dict[str, tuple[Choice, ...]]:
-    passed: dict[str, tuple[Choice, ...]] = {}
-    for case in cases:
-        if case.status is Status.OK and not case.repeat:
-            passed[case.kernel] = (*passed.get(case.kernel, ()), Choice(case.config, case.default))
-    return passed
+    return choices_of(case for case in cases if case.status is Status.OK and not case.repeat)
 
 
 def make_header(supervisor: Supervisor, settings: Settings, arguments: Sequence[str]) -> Header:

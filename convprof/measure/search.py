@@ -20,10 +20,10 @@ from convprof.check.inputs import Pattern
 from convprof.check.operands import Arena, copies_for_cold_cache
 from convprof.kernel.contract import Built, Choice, Kernel, choose, require_workspace_within
 from convprof.measure import timer
-from convprof.measure.messages import Dump, Job, Offered, Recorder, Step, classify, error_text
+from convprof.measure.messages import Answer, Dump, Job, Offered, Recorder, Step, classify, error_text
 from convprof.measure.search_memory import SearchMemory
 from convprof.measure.trial import Trial
-from convprof.store.case import Case, LaunchInfo, Status, config_key
+from convprof.store.case import LaunchInfo, Status, config_key
 from convprof.store.roofline import floor
 
 _FINALISTS = 3  # of each kernel, beside its default
@@ -57,11 +57,7 @@ class _Candidate:
 
 class Search:
     def __init__(
-        self,
-        device: Device,
-        kernels: Mapping[str, Kernel],
-        job: Job,
-        send: Callable[[Step | Case | Offered | Dump], None],
+        self, device: Device, kernels: Mapping[str, Kernel], job: Job, send: Callable[[Step | Answer], None]
     ) -> None:
         self._device, self._job, self._send = device, job, send
         self._kernels = [kernels[name] for name in job.kernels]

@@ -15,6 +15,7 @@ from convprof.kernel.catalog import KernelRef
 from convprof.kernel.contract import KernelTraits
 from convprof.kernel.pins import require_offered
 from convprof.measure.messages import (
+    Answer,
     Deferred,
     Done,
     Dump,
@@ -24,6 +25,7 @@ from convprof.measure.messages import (
     Open,
     Opened,
     Prebuild,
+    Probed,
     Recorder,
     Step,
 )
@@ -89,6 +91,12 @@ class Supervisor:
         self.retire_worker()
         for process in filter(None, [*self._spares, self._builder, self._slow_builder]):
             process.stop()
+
+    def sibling(self, kernels: Collection[str], spawn: Callable[[str], Worker]) -> "Supervisor":
+        """Another supervisor for some of these kernels on the same device, with what is left of the budget."""
+        refs = [ref for ref in self.refs if ref.name in kernels]
+        left_s = max(self._budget_end - time.monotonic(), 1e-9) if self._budget_s else None
+        return Supervisor(self._device, refs, self._timeout_s, left_s, spawn, traces_faults=False)
 
     def drop_kernel(self, name: str) -> None:
         del self.kernels[name]
@@ -157,9 +165,13 @@ class Supervisor:
     def offers(self, problem: Problem, kernels: Iterable[str], settings: Settings) -> list[Offered | Case]:
         """For each kernel, all its configs that meet the pins, or the case that says why it has none."""
         job = Job(problem, tuple(kernels), replace(settings, tune="full"), lists=True)
-        return [message for message in self._exchange(job) if not isinstance(message, Dump)]
+        return [message for message in self._exchange(job) if isinstance(message, Offered | Case)]
 
-    def _exchange(self, job: Job) -> Iterator[Case | Offered | Dump]:
+    def probe(self, job: Job) -> list[Probed | Case]:
+        """For each frozen config, what the probe found, or the case that says why it failed."""
+        return [message for message in self._exchange(job) if isinstance(message, Probed | Case)]
+
+    def _exchange(self, job: Job) -> Iterator[Answer]:
         job = replace(job, failed_builds=self._failed_builds)
         killed_at: set[object] = set()
         while True:
@@ -186,6 +198,9 @@ class Supervisor:
                         job = replace(job, kernels=tuple(name for name in job.kernels if name != message.kernel))
                     elif isinstance(message, Case):
                         job = _without(job, message)
+                        yield message
+                    elif isinstance(message, Probed):
+                        job = replace(job, recorded=job.recorded | {message.key})
                         yield message
                     elif isinstance(message, Offered | Dump):
                         yield message

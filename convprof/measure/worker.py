@@ -9,7 +9,7 @@ import sys
 import traceback
 from contextlib import suppress
 from dataclasses import replace
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Client, Connection
 
 from convprof.backends.device import Device
 from convprof.backends.discovery import has_driver, open_device
@@ -18,6 +18,7 @@ from convprof.kernel.contract import Kernel
 from convprof.kernel.loading import load
 from convprof.measure.building import build_all, compile_uncached, compiler_threads, must_compile, with_known_failures
 from convprof.measure.messages import Deferred, Done, Job, Open, Opened, Prebuild, Step
+from convprof.measure.probes import Probe
 from convprof.measure.process import WorkerEnded
 from convprof.measure.search import DeviceLost, Search
 
@@ -75,16 +76,22 @@ def _serve(connection: Connection) -> None:
     gc.freeze()  # keeps the collections below from walking every library
     while isinstance(job := connection.recv(), Job):
         informed = {name: with_known_failures(kernel, job.failed_builds) for name, kernel in kernels.items()}
-        Search(device, informed, _without_deferred(job, kernels, device, connection), connection.send).run()
+        work = Probe if job.probe else Search
+        work(device, informed, _without_deferred(job, kernels, device, connection), connection.send).run()
         connection.send(Done())
         gc.collect()  # frees the job's device memory, even where a reference cycle holds it
 
 
-def main(descriptor: int, parent_pid: int, device: str) -> None:
-    _end_with_parent(parent_pid)
+def _connect(channel: str, parent_pid: int) -> Connection:
+    """`channel` is a descriptor, or the path of a socket if a tool stands between this process and its parent."""
+    _end_with_parent(parent_pid if channel.isdigit() else os.getppid())
+    return Connection(int(channel)) if channel.isdigit() else Client(channel, "AF_UNIX")
+
+
+def main(channel: str, parent_pid: int, device: str) -> None:
+    connection = _connect(channel, parent_pid)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # as an exception, it could be taken for a kernel's own
     faulthandler.enable()
-    connection = Connection(descriptor)
     if device != "cpu" and has_driver():
         with suppress(Exception):  # opening the device reports it
             import convprof.backends.cuda.device  # noqa: F401 (slow, and a spare worker can do it while it waits)

@@ -245,6 +245,18 @@ def nvcc_version() -> str | None:
 
 
 def _nvcc() -> str | None:
+    return _in_toolkit("nvcc")
+
+
+def _in_toolkit(name: str) -> str | None:
     homes = filter(None, map(os.environ.get, ("CUDA_HOME", "CUDA_PATH")))
-    candidates = (*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc")
+    candidates = (*(f"{home}/bin/{name}" for home in homes), name, f"/usr/local/cuda/bin/{name}")
     return next(filter(None, map(shutil.which, candidates)), None)
+
+
+def find_tool(name: str) -> str | None:
+    """A program of the CUDA toolkit, which may also have come from pip or conda."""
+    from cuda.pathfinder import find_nvidia_binary_utility
+
+    found: str | None = _in_toolkit(name) or find_nvidia_binary_utility(name)
+    return found

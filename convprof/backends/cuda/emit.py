@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import shutil
 import subprocess
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from convprof.backends.cuda.cache import included_files
-from convprof.backends.cuda.compilers import Binary, Recipe
+from convprof.backends.cuda.compilers import Binary, Recipe, find_tool
 from convprof.backends.discovery import install_hint
 from convprof.files import file_stem, write_errors
 from convprof.text import notice
@@ -21,19 +20,12 @@ def emit_all(binaries: Iterable[tuple[str, Binary]], root: Path) -> dict[str, st
     distinct = {binary.key: (kernel, binary) for kernel, binary in binaries if binary.recipe}
     if not distinct:
         return {}
-    disassembler = _nvdisasm()
+    disassembler = find_tool("nvdisasm")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         folders = list(pool.map(partial(_emit, root, disassembler), distinct.values()))
     if not disassembler:
         notice(f"there is no SASS, as nvdisasm was not found; {install_hint('sass')}")
     return dict(zip(distinct, folders, strict=True))
-
-
-def _nvdisasm() -> str | None:
-    from cuda import pathfinder
-
-    found: str | None = shutil.which("nvdisasm") or pathfinder.find_nvidia_binary_utility("nvdisasm")
-    return found
 
 
 def _emit(root: Path, disassembler: str | None, named: tuple[str, Binary]) -> str:

@@ -58,13 +58,13 @@ def _kernel_launch(node: Any) -> LaunchInfo:
 
 def _name(function: Any) -> str:
     try:
-        return _readable(checked(cu.cuFuncGetName(function)))
+        return readable(checked(cu.cuFuncGetName(function)))
     except RuntimeError:  # cuda-bindings raises one for an entry point that the driver lacks, as before R545
         return "kernel"
 
 
 @cache
-def _readable(symbol: bytes) -> str:
+def readable(symbol: bytes) -> str:
     if symbol.startswith(b"_Z"):
         demangle = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
         demangle.restype = ctypes.c_char_p

@@ -1,0 +1,99 @@
+"""Adds to timed cases the time of each launch, from CUPTI, and its counters, from Nsight Compute."""
+
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+from convprof.analysis.bottlenecks import Counters, Profile, Span
+from convprof.backends.cuda.compilers import find_tool
+from convprof.errors import InputError
+from convprof.files import replacing, write_errors
+from convprof.measure import ncu
+from convprof.measure.messages import Job, Probed, choices_of
+from convprof.measure.probes import range_name
+from convprof.measure.process import WorkerUnderTool
+from convprof.measure.supervisor import Supervisor
+from convprof.store.case import Case
+from convprof.store.header import Settings
+
+_NOT_KERNELS = ("memset", "memcpy", "host")  # ncu has no counters for these
+
+_Counted = dict[str | None, list[tuple[str, Counters]]]  # the names and counters of launches, by their range
+
+
+def profiles(supervisor: Supervisor, cases: Sequence[Case], settings: Settings, keep: Path | None) -> list[Profile]:
+    """`cases` are ok and timed, with those of one problem together. `keep` is where to save the report of ncu."""
+    if supervisor.target.kind != "cuda":
+        return [Profile(case, missing=("No launch times or counters: they need a GPU.",)) for case in cases]
+    traces = dict(_probed(supervisor, cases, settings, "trace"))
+    supervisor.retire_worker()
+    counted, why_not = _count(supervisor, cases, settings, keep) if cases else ({}, None)
+    found = []
+    for case in cases:
+        trace = traces.get(label := _label(case))
+        spans = trace.spans if isinstance(trace, Probed) else ()
+        untimed = trace.missing if isinstance(trace, Probed) else trace.reason if trace else "the trace failed"
+        spans = spans or tuple(Span(launch.name, None) for launch in case.launches)
+        uncounted = why_not or "ncu did not see the same launches as the timer"
+        if (launches := counted.get(label, [])) and not spans:
+            spans = tuple(Span(name, None) for name, _ in launches)
+        if launches and len(launches) == sum(span.name not in _NOT_KERNELS for span in spans):
+            left, uncounted = (counters for _, counters in launches), ""
+            spans = tuple(span if span.name in _NOT_KERNELS else replace(span, counters=next(left)) for span in spans)
+        missing = [untimed and f"No launch times: {untimed}", uncounted and f"No counters: {uncounted}"]
+        found.append(Profile(case, spans, tuple(filter(None, missing))))
+    return found
+
+
+def _label(case: Case) -> str:
+    return range_name(case.id, (case.kernel, case.config_key))
+
+
+def _probed(
+    supervisor: Supervisor, cases: Sequence[Case], settings: Settings, probe: Literal["trace", "counters"]
+) -> Iterator[tuple[str, Probed | Case]]:
+    for problem, group in groupby(cases, key=lambda case: case.problem):
+        frozen = choices_of(group)
+        for answer in supervisor.probe(Job(problem, tuple(frozen), settings, frozen=frozen, probe=probe)):
+            yield _label(answer) if isinstance(answer, Case) else range_name(problem.id, answer.key), answer
+
+
+def _count(
+    supervisor: Supervisor, cases: Sequence[Case], settings: Settings, keep: Path | None
+) -> tuple[_Counted, str | None]:
+    """The counters, and why any are missing."""
+    if not (program := find_tool("ncu")):
+        return {}, "ncu was not found; install Nsight Compute, and put ncu on PATH"
+    workers: list[WorkerUnderTool] = []
+    counted: _Counted = {}
+    with TemporaryDirectory() as folder:
+        report, log = Path(folder, "report.ncu-rep"), Path(folder, "log")
+
+        def spawn(device: str) -> WorkerUnderTool:
+            workers.append(
+                WorkerUnderTool(ncu.command(program, report, log, settings.cache == "cold", bool(keep)), device)
+            )
+            return workers[-1]
+
+        try:
+            with supervisor.sibling({case.kernel for case in cases}, spawn) as watched:
+                # ncu empties the cache itself, and would save every copy of the operands between its passes.
+                answers = [each for _, each in _probed(watched, cases, replace(settings, cache="warm"), "counters")]
+                workers[-1].finish()
+            why_not = next((answer.reason for answer in answers if isinstance(answer, Case)), None)
+        except InputError as error:
+            why_not = str(error)
+        with suppress(OSError):
+            why_not = ncu.first_error(log.read_text(errors="replace")) or why_not
+        if report.exists():
+            for label, name, counters in ncu.launches_in(ncu.table_of(program, report)):
+                counted.setdefault(label, []).append((name, counters))
+            if keep:
+                with replacing(keep) as partial, write_errors(keep):
+                    shutil.copyfile(report, partial)
+    return counted, why_not
