@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from math import ceil
 
-from convprof.analysis.causes import short_name
 from convprof.store.case import Case
 
 _SATURATED = 0.7  # of a unit's peak, beyond which nothing else can gain much
@@ -95,7 +94,8 @@ def bottleneck(profile: Profile) -> Bottleneck | None:
     found, share = _of_launch(profile, main, main.counters), main.own_us / (profile.launches_us or 1.0)
     if share >= _MAIN_SHARE or not share:
         return found
-    return Bottleneck(found.kind, f"{found.text}, in {short_name(main.name)} ({share:.0%} of the call)")
+    place = f"launch {profile.spans.index(main) + 1} of {len(profile.spans)} ({share:.0%} of the call)"
+    return Bottleneck(found.kind, f"{found.text}, in {place}")
 
 
 def _of_launch(profile: Profile, main: Span, counters: Counters) -> Bottleneck:

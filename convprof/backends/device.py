@@ -66,6 +66,9 @@ class Device(ABC):
     def differs(self, found: Array, expected: Array) -> bool:
         """Whether any element of an unsigned array differs from `expected`, which is broadcast to it."""
 
+    def enter_thread(self) -> None:  # noqa: B027 (most devices need nothing)
+        """Make this the device, with its stream, of a thread other than the one that opened it."""
+
     def private_memory(self) -> Callable[[], AbstractContextManager[object]]:
         """A scope whose temporary arrays stay reserved for as long as the returned object lives."""
         return nullcontext

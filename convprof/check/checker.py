@@ -50,6 +50,18 @@ class Checker:
         self._kept: dict[Pattern, list[Expected]] = {}
         self._passed: dict[Pattern, tuple[Array, Finding]] = {}  # the bits of an output that passed, with its guards
 
+    def warm_up(self) -> None:
+        """Compute the references that every check starts with, and use each of its device functions once."""
+        for pattern in (Pattern.SIGNS, Pattern.WIDE, Pattern.UNIFORM):
+            self._expected(pattern)
+        self._arena.load(Pattern.UNIFORM)
+        self._arena.poison(Pattern.UNIFORM)
+        self._arena.input_damage()
+        self._arena.stray_output()
+        for expected in self._kept.get(Pattern.UNIFORM, [])[:1]:
+            self._worst_share(expected)
+            self._moments(expected)
+
     def judge(self, pattern: Pattern, passed_before: bool = False) -> Finding:
         """Judge every copy of the output, and its guard bands. `passed_before` rules out a lack of precision."""
         out = self._arena.out

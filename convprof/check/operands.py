@@ -203,10 +203,9 @@ class Arena:
         self.poison_byte = NAN_BYTE  # what the outputs were last filled with
         self._alterations = count()
 
-    @property
-    def is_cold(self) -> bool:
+    def is_cold(self, copies: int) -> bool:
         l2_bytes = self.device.machine.l2_bytes
-        return bool(l2_bytes and self.copies * self.problem.bytes > 2 * l2_bytes)
+        return bool(l2_bytes and copies * self.problem.bytes > 2 * l2_bytes)
 
     def operands(self, copy: int, workspace: int, prepared: int) -> Operands:
         tensors = {operand: copies.tensor(copy) for operand, copies in self._tensors.items()}
@@ -256,6 +255,11 @@ class Arena:
         self.poison_byte = _INTEGER_POISON if lacks_nan else byte
         self._move("out", pattern)
         self.out.poison(self.poison_byte)
+
+    def repeat_output(self, used_copies: int) -> None:
+        """Fill the copies that a case does not use with its first output, as the checker judges them all."""
+        if used_copies < self.copies:
+            self.out.words[used_copies:] = self.out.words[:1]
 
     def alter(self) -> None:
         """Make `a` an input that no kernel has seen. It has no reference, so the next check must load it again."""

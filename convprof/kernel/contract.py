@@ -129,6 +129,7 @@ class Kernel:
     build: Callable[[Problem, Config, Target], Built]
     bind: Callable[[Built, Operands], Bound]
     priority: int = 0  # a Python call with no winner tries the highest first
+    is_isolated: bool = False  # it has modules of its own, so no other kernel's code may run beside its code
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -58,6 +58,7 @@ def imported_files(loaded: Iterable[Path], kernel: Path, added_to_path: Sequence
     """The files in `loaded`, and the kernel's own that they import. Sources are read, as an import may not have run."""
     home = kernel if kernel.is_dir() else kernel.parent
     files, searched = set(loaded), list(added_to_path)
+    own_folders = cache(lambda top: _own_folders(top, home, searched))
     pending = sorted(files)
     while pending:
         module = pending.pop()
@@ -69,12 +70,13 @@ def imported_files(loaded: Iterable[Path], kernel: Path, added_to_path: Sequence
         names, found = list(_imported_names(tree)), set[Path]()
         if _EDITS_PATH.search(text):
             searched += (str(place) for place in _spelled_out(module, ["", *_strings(tree)]) if place.is_dir())
+            own_folders.cache_clear()
         if _COMPUTES_IMPORTS.search(text):
             names += (each for each in _strings(tree) if re.fullmatch(r"\.*\w[\w.]*", each))
             found.update(place for place in _spelled_out(module, _strings(tree)) if place.suffix == ".py")
             found.update(kernel.glob("*.py"))
         for name in names:
-            found.update(_files_of(name, module, home, searched))
+            found.update(_files_of(name, module, own_folders))
         pending += sorted(found - files)
         files |= found
     return files
@@ -101,13 +103,13 @@ def _spelled_out(module: Path, strings: Sequence[str]) -> Iterator[Path]:
     return map(Path, filter(os.path.exists, places))  # pathlib raises on a text that is too long to be a path
 
 
-def _files_of(name: str, importer: Path, home: Path, searched: list[str]) -> Iterator[Path]:
+def _files_of(name: str, importer: Path, own_folders: Callable[[str], list[Path]]) -> Iterator[Path]:
     """The module and the packages above it. The last part of `name` may be no module."""
     parts = name.lstrip(".").split(".")
     if level := len(name) - len(name.lstrip(".")):
         folders = list(importer.parents[level - 1 : level])
     else:
-        folders = _own_folders(parts[0], home, searched)
+        folders = own_folders(parts[0])
     for part in parts:
         spec = PathFinder.find_spec(part, list(map(str, folders)))
         if spec and spec.origin:

@@ -69,7 +69,8 @@ class ModuleSpace(MetaPathFinder):
             prepare, collect = bound.prepare and around(bound.prepare), bound.collect and around(bound.collect)
             return replace(bound, launch=around(bound.launch), prepare=prepare, collect=collect)
 
-        return replace(kernel, configs=around(kernel.configs), build=around(kernel.build), bind=around(bind))
+        configs, build = around(kernel.configs), around(kernel.build)
+        return replace(kernel, configs=configs, build=build, bind=around(bind), is_isolated=True)
 
     def _enter(self) -> None:
         if self._current:

@@ -59,7 +59,7 @@ class Job:
     defers: bool = False  # leave out a kernel with slow builds that are not in the cache, and answer `Deferred`
     failed_builds: FailedBuilds = field(default_factory=dict)
     most_workspace_bytes: int | None = None  # a config that needs more is unsupported
-    takes_shortcuts: bool = False  # a quick search may drop a hopeless kernel, and recall a peer's earlier search
+    takes_shortcuts: bool = False  # a quick search may drop a hopeless kernel, and recall an earlier search
     lists: bool = False  # build nothing, and answer `Offered` for each kernel that takes the problem
     screens: bool = False  # under check_only: make only the first rounds of the check
     dump: Path | None = None  # the parent's folder for the `Dump` of each wrong answer

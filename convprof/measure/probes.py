@@ -28,8 +28,8 @@ class Probe(Search):
 
     def run(self) -> None:
         probe = {"trace": self._trace, "counters": self._count, "sanitizer": self._launch_bare}[self._job.probe or ""]
-        for kernel in self._kernels:
-            for choice, built in self._build(kernel):
+        for kernel, cases in self._build(self._kernels):
+            for choice, built in cases:
                 with self._blaming(kernel, choice, Status.CRASHED):
                     key = kernel.traits.name, config_key(choice.config)
                     self._send(probe(Probed(key), kernel, choice, built))

@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
@@ -72,12 +71,11 @@ def _count(
     workers: list[WorkerUnderTool] = []
     counted: _Counted = {}
     with TemporaryDirectory() as folder:
-        report, log = Path(folder, "report.ncu-rep"), Path(folder, "log")
 
         def spawn(device: str) -> WorkerUnderTool:
-            workers.append(
-                WorkerUnderTool(ncu.command(program, report, log, settings.cache == "cold", bool(keep)), device)
-            )
+            report, log = (Path(folder, f"{len(workers):06}{suffix}") for suffix in (".ncu-rep", ".log"))
+            command = ncu.command(program, report, log, settings.cache == "cold", bool(keep))
+            workers.append(WorkerUnderTool(command, device))
             return workers[-1]
 
         try:
@@ -88,12 +86,13 @@ def _count(
             why_not = next((answer.reason for answer in answers if isinstance(answer, Case)), None)
         except InputError as error:
             why_not = str(error)
-        with suppress(OSError):
-            why_not = ncu.first_error(log.read_text(errors="replace")) or why_not
-        if report.exists():
+        logs = "".join(log.read_text(errors="replace") for log in sorted(Path(folder).glob("*.log")))
+        # A worker that fails is replaced, and the next one starts a report of its own.
+        reports = sorted(Path(folder).glob("*.ncu-rep"), key=lambda report: report.stat().st_size)
+        for report in reports:
             for label, name, counters in ncu.launches_in(ncu.table_of(program, report)):
                 counted.setdefault(label, []).append((name, counters))
-            if keep:
-                with replacing(keep) as partial, write_errors(keep):
-                    shutil.copyfile(report, partial)
-    return counted, why_not
+        if keep and reports:
+            with replacing(keep) as partial, write_errors(keep):
+                shutil.copyfile(reports[-1], partial)
+    return counted, ncu.first_error(logs) or why_not

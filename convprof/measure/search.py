@@ -3,10 +3,10 @@
 import os
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import groupby
 from math import inf
 from statistics import median
@@ -22,8 +22,8 @@ from convprof.kernel.contract import Built, Choice, Kernel, choose, require_work
 from convprof.measure import timer
 from convprof.measure.messages import Answer, Dump, Job, Offered, Recorder, Step, classify, error_text
 from convprof.measure.search_memory import SearchMemory
-from convprof.measure.trial import Trial
-from convprof.store.case import LaunchInfo, Status, config_key
+from convprof.measure.trial import QUICK_CALL_US, Trial
+from convprof.store.case import Conditions, LaunchInfo, Status, config_key
 from convprof.store.roofline import floor
 
 _FINALISTS = 3  # of each kernel, beside its default
@@ -31,13 +31,20 @@ _BEATEN_FACTOR = 2.0  # a peer's config this much slower than its best is not ke
 _OUTRUN_FACTOR = 1.5  # nor is one whose single call is this much slower than the last finalist
 _MARGIN_US = 5.0  # a single call's launch
 _FIRST_REPLAY_US = 50.0  # what a graph's first replay may take more than its later ones
-_REMEMBERED_FACTOR = 1.15  # a peer's config that is closer to its best might win another search
+_CLOSE_FACTOR = 1.03  # a config whose rough time is this close to its kernel's best might be the faster one
+_NOISY_CLOSE_FACTOR = 1.15  # the same where a rough time is of one call, or the GPU was throttled
 _HOPELESS_FACTOR = 10.0  # a kernel this far behind the best of its kind, peers or not, is dropped
 _STILL_HOPELESS_FACTOR = 5.0  # if the leader's true time leaves it less far behind, it is timed after all
 _CHEAP_CALL_US = {"cuda": 500.0, "cpu": 20e3}  # dropping a kernel that is faster than this would save little
 
 
 _Cases = list[tuple[Choice, Built]]
+
+
+@cache
+def _background() -> ThreadPoolExecutor:
+    """For the compilers, and one thread more for the references."""
+    return ThreadPoolExecutor((os.cpu_count() or 1) + 1)
 
 
 class DeviceLost(Exception):
@@ -53,6 +60,13 @@ class _Candidate:
     rough_us: float
     launches: tuple[LaunchInfo, ...] = ()
     trial: Trial | None = None
+
+
+def _cutoff_us(ranked: list[_Candidate]) -> float:
+    """The time of a single call beyond which a peer's config cannot become a finalist."""
+    limits_us = [_BEATEN_FACTOR * each.rough_us + _MARGIN_US for each in ranked[:1]]
+    limits_us += [_OUTRUN_FACTOR * each.rough_us for each in ranked[_FINALISTS - 1 : _FINALISTS]]
+    return min(limits_us, default=inf) + _MARGIN_US
 
 
 class Search:
@@ -76,7 +90,7 @@ class Search:
         in_order = sorted(self._kernels, key=lambda kernel: (kernel.traits.by_group, -kernel.priority))
         behind: list[tuple[Kernel, _Cases, float]] = []
         finalists: list[Trial] = []
-        for kernel, cases in [(kernel, self._build(kernel)) for kernel in in_order]:
+        for kernel, cases in self._build(in_order):
             if rough_us := self._hopeless_time(kernel, cases, finalists):
                 behind.append((kernel, cases, rough_us))
             else:
@@ -118,14 +132,14 @@ class Search:
             self._report(kernel, choice, *classify(error, otherwise))
             traceback.clear_frames(error.__traceback__)  # they hold device memory
 
-    def _choices(self, kernel: Kernel) -> list[Choice]:
+    def _choices(self, kernel: Kernel, shared: bool = False) -> list[Choice]:
         name, recorded = kernel.traits.name, self._job.recorded
         if self._job.frozen is not None:
             offered: list[Choice] | str = list(self._job.frozen[name])
         elif (name, config_key({})) in recorded:
             return []
         else:
-            self._send(Step("choosing configs", name))
+            self._send(Step("choosing configs", name, shared=shared))
             offered = []
             with self._blaming(kernel, None, Status.CRASHED):
                 offered = choose(kernel, self._problem, self._device.target, self._settings.tune, self._settings.pinned)
@@ -134,20 +148,44 @@ class Search:
             return []
         return [choice for choice in offered if (name, config_key(choice.config)) not in recorded]
 
-    def _build(self, kernel: Kernel) -> _Cases:
-        choices, cases = self._choices(kernel), []
-        # Only compilers run side by side, and only while no fault is being hunted.
-        in_turn = self._job.alone or kernel.traits.builds_on_device
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
-            calls = [partial(kernel.build, self._problem, choice.config, self._device.target) for choice in choices]
-            results = [call if in_turn else pool.submit(call).result for call in calls]
-            for choice, result in zip(choices, results, strict=True):
-                self._send(Step("building", kernel.traits.name, choice, shared=not in_turn and len(choices) > 1))
+    def _build(self, kernels: list[Kernel]) -> list[tuple[Kernel, _Cases]]:
+        """The compilers and the references work side by side while the libraries plan, unless a fault is hunted."""
+        if len(kernels) > 1 and any(kernel.is_isolated for kernel in kernels):
+            return [each for kernel in kernels for each in self._build([kernel])]
+        results: dict[str, list[tuple[Choice, Callable[[], Built]]]] = {}
+        compiling, references = 0, None
+        for kernel in sorted(kernels, key=lambda kernel: kernel.traits.builds_on_device):
+            results[kernel.traits.name] = []
+            for choice in self._choices(kernel, shared=compiling > 0):
+                call = partial(kernel.build, self._problem, choice.config, self._device.target)
+                in_turn = self._job.alone or kernel.traits.builds_on_device
+                results[kernel.traits.name].append((choice, call if in_turn else _background().submit(call).result))
+                compiling += not in_turn
+                references = references or self._start_references(kernel)
+        built_cases: list[tuple[Kernel, _Cases]] = [(kernel, []) for kernel in kernels]
+        is_shared = compiling > 0 and sum(map(len, results.values())) > 1
+        for kernel, cases in built_cases:
+            for choice, result in results[kernel.traits.name]:
+                self._send(Step("building", kernel.traits.name, choice, shared=is_shared))
                 with self._blaming(kernel, choice, Status.BUILD_FAILED):
                     built = result()
                     require_workspace_within(built, self._job.most_workspace_bytes)
                     cases.append((choice, built))
-        return cases
+        if references:
+            self._send(Step("making inputs", cases=0))
+            references.result()
+        return built_cases
+
+    def _start_references(self, kernel: Kernel) -> Future[None] | None:
+        """Only on a GPU, where CuPy spends seconds compiling the functions of a first check."""
+
+        def compute() -> None:
+            with suppress(Exception):  # the check meets the same error, and knows which case it ends
+                self._device.enter_thread()
+                self._checker.warm_up()
+
+        is_wanted = self._job.check and not (self._job.alone or self._job.probe or kernel.is_isolated)
+        return _background().submit(compute) if is_wanted and self._device.target.kind == "cuda" else None
 
     @property
     def _is_quick(self) -> bool:
@@ -181,9 +219,13 @@ class Search:
         if not self._is_quick:
             return [trial for choice, built in cases if (trial := self._admit(kernel, choice, built))]
         points = [list(rivals) for _, rivals in groupby(cases, key=lambda case: case[0].point)]
-        if kernel.traits.peer and self._job.takes_shortcuts and len(points) == 1:
+        if self._takes_shortcuts(kernel) and len(points) == 1:
             return self._search_with_memory(kernel, cases)
         return [trial for rivals in points for trial in self._search(kernel, rivals)[0]]
+
+    def _takes_shortcuts(self, kernel: Kernel) -> bool:
+        """A kernel that was named is likely being worked on, so its configs are always run."""
+        return self._job.takes_shortcuts and (kernel.traits.peer or kernel.traits.by_group)
 
     def _search_with_memory(self, kernel: Kernel, cases: _Cases) -> list[Trial]:
         memory = SearchMemory(self._device.machine, kernel.traits, self._job)
@@ -196,7 +238,7 @@ class Search:
             return finalists + self._search(kernel, skipped)[0]
         for choice, built in skipped:
             self._prune(kernel, _Candidate(choice, built, known_us[config_key(choice.config)]), best_us, "an earlier")
-        if slower_us and not timer.is_disturbed(self._device.conditions()):
+        if slower_us and not (self._device.conditions() or Conditions()).other_processes:
             memory.keep(known_us | slower_us)
         return finalists
 
@@ -204,15 +246,20 @@ class Search:
         """The finalists, and the rough times of the configs that were clearly slower, by their keys."""
         finalists: list[Trial] = []
         slower_us = {}
-        for each in self._rank(kernel, cases):
+        ranked = self._rank(kernel, cases)
+        is_disturbed = len(ranked) > 1 and timer.is_disturbed(self._device.conditions())
+        for each in ranked:
             best_us = min((trial.rough_us for trial in finalists), default=each.rough_us)
+            is_noisy = is_disturbed or each.rough_us >= QUICK_CALL_US
+            is_slower = each.rough_us > best_us * (_NOISY_CLOSE_FACTOR if is_noisy else _CLOSE_FACTOR)
             is_beaten = kernel.traits.peer and each.rough_us > _BEATEN_FACTOR * best_us + _MARGIN_US
+            is_beaten = is_beaten or (is_slower and self._takes_shortcuts(kernel))
             trial, each.trial = each.trial, None
             if each.choice.default or not (is_beaten or len(finalists) >= _FINALISTS):
                 finalists += filter(None, [self._admit(kernel, each.choice, each.built, trial)])
                 continue
             self._prune(kernel, each, best_us, "the")
-            if each.rough_us > _REMEMBERED_FACTOR * best_us + _MARGIN_US:
+            if is_slower:
                 slower_us[config_key(each.choice.config)] = each.rough_us
         return finalists, slower_us
 
@@ -225,10 +272,9 @@ class Search:
         ranked: list[_Candidate] = []
         for choice, built in cases:
             with self._blaming(kernel, choice, Status.CRASHED):
-                has_rivals = kernel.traits.peer and len(ranked) >= _FINALISTS
-                cutoff_us = _OUTRUN_FACTOR * ranked[_FINALISTS - 1].rough_us + _MARGIN_US if has_rivals else inf
+                cutoff_us = _cutoff_us(ranked) if kernel.traits.peer else inf
                 trial = self._start(kernel, choice, built, cutoff_us)
-                if trial.rough_us <= cutoff_us:
+                if not kernel.traits.peer or trial.rough_us <= min(cutoff_us, QUICK_CALL_US):
                     trial.capture()
                 if self._job.check and not kernel.traits.peer and trial.screen(self._checker).status is not Status.OK:
                     self._finish(kernel, trial, trial.check(self._checker))
@@ -329,7 +375,7 @@ class Search:
     def _conclude(self, trial: Trial, timing: timer.Timing, prepare_us: float | None) -> None:
         self._send(Step("checking", trial.kernel.traits.name, trial.choice, cases=0))
         last_us, finding = trial.last_sample(self._checker)
-        timing, cache = timing.ending_in(last_us, trial.replay), "cold" if self._arena.is_cold else "warm"
+        timing, cache = timing.ending_in(last_us, trial.replay), "cold" if trial.is_cold else "warm"
         name, time_us = trial.kernel.traits.name, median(timing.samples_us)
         rivals, peer, failure = (name, trial.choice.point), trial.kernel.traits.peer, None
         if finding.status is not Status.OK:

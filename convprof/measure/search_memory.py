@@ -1,4 +1,4 @@
-"""Remembers which of a peer's configs were clearly slower than its best, so that a later search can skip them.
+"""Remembers which of a kernel's configs were clearly slower than its best, so that a later search can skip them.
 
 Nothing else is remembered: a winner, a near tie and a failure are all built, checked and timed afresh.
 """
@@ -18,7 +18,7 @@ from convprof.store.header import Machine
 
 
 class SearchMemory:
-    """Of one peer on one problem. It is only a cache, so a file that cannot be read or written is no error."""
+    """Of one kernel on one problem. It is only a cache, so a file that cannot be read or written is no error."""
 
     def __init__(self, machine: Machine, kernel: KernelTraits, job: Job) -> None:
         key = cache_key(

@@ -18,7 +18,8 @@ from convprof.store.case import Status
 # Events and the start of a graph add about 3 µs to a sample on an H100: under 1% of this.
 _SAMPLE_US = 500.0
 _MOST_CALLS = 512
-_QUICK_CALL_US = 1000.0  # a slower call is timed roughly from one run
+_LONGEST_TURN_US = 200e3  # through the copies. A call that is so slow for its size gains nothing from a warm cache
+QUICK_CALL_US = 1000.0  # a slower call is timed roughly from one run
 
 # A fault that strikes at random in one call of ten gets through 60 calls less than twice in a thousand.
 _REPEATED_CALLS = 60
@@ -55,7 +56,7 @@ _REPEATS = (
 
 
 class Trial:
-    """Makes its first call on the data that is in the arena. One over `hopeless_us` is not timed twice."""
+    """Makes its first call on the data that is in the arena. One over `hopeless_us` gets fewer calls."""
 
     def __init__(
         self,
@@ -81,9 +82,13 @@ class Trial:
         self._prepared.poison(NAN_BYTE)
         with self.running("making its first call"):
             self._bind(1)
+            self._device.synchronize()
+            self._bounds[0].launch(self._device.stream)  # outside any capture: it may compile now
+            least_us = self._clock_us(lambda: None)  # the wait for the GPU, once all is compiled and queued
             self.replay = self._one_call = self._device.record([self._bounds[0].launch])
             self.launches = self.replay.launches()
-            self.rough_us = self._rough_us(self.replay, min(hopeless_us, _QUICK_CALL_US))
+            is_hopeless = least_us > 2 * hopeless_us + QUICK_CALL_US
+            self.rough_us = least_us if is_hopeless else self._rough_us(self.replay, min(hopeless_us, QUICK_CALL_US))
 
     @contextmanager
     def running(self, doing: str) -> Iterator[None]:
@@ -98,13 +103,19 @@ class Trial:
     def capture(self) -> None:
         """Record the replay that is checked and timed: whole turns through the copies of the operands."""
         copies = self._arena.copies
+        if copies * self.rough_us > _LONGEST_TURN_US:
+            copies = min(copies, 2)
         turns = max(1, min(ceil(_SAMPLE_US / self.rough_us / copies), _MOST_CALLS // copies))
         if copies * turns > len(self.replay.calls) == 1:
             with self.running("being captured"):
                 self._bind(copies)
                 self.replay = self._device.record([bound.launch for bound in self._bounds] * turns)
-                if self.rough_us < _QUICK_CALL_US:
+                if self.rough_us < QUICK_CALL_US:
                     self.rough_us = self._rough_us(self.replay)
+
+    @property
+    def is_cold(self) -> bool:
+        return self._arena.is_cold(len(self._bounds))
 
     def confirmed_us(self, slow_us: float) -> float:
         """The rough time. One over `slow_us` is taken again, as a single call can be held up by chance."""
@@ -151,7 +162,7 @@ class Trial:
         """Time the replay once more, in the state that its other samples left, and judge what these calls wrote."""
         self._arena.load(Pattern.UNIFORM)
         with self.running("being timed"):
-            if self.replay.timer == "graph" and self.rough_us < _QUICK_CALL_US:
+            if self.replay.timer == "graph" and self.rough_us < QUICK_CALL_US:
                 self.replay()  # the GPU is busy with this while the rest is queued
             self._arena.poison(Pattern.UNIFORM)
             (time_us,) = self._device.time_us([self.replay], lead=None)
@@ -279,6 +290,7 @@ class Trial:
             with self.running("collecting its result"):
                 self._collect_us.append(self._clock_us(self._call_collect) / len(self._bounds))
             damage = damage or (self._damage() if looks_for_damage else None)
+        self._arena.repeat_output(len(self._bounds))
         finding = checker.judge(pattern, passed_before=is_repeat)
         return checker.with_operands(pattern, damaged(damage, finding) if damage else finding)
 
@@ -327,9 +339,6 @@ class Trial:
             operands = self._arena.operands(copy, self._workspace.address(0), prepared)
             self._bounds.append(self.kernel.bind(self.built, operands))
         self._call_prepare(self._bounds[first:])
-        if not first:
-            self._bounds[0].launch(self._device.stream)  # outside any capture: it may compile now
-            self._device.synchronize()
 
     def _call_prepare(self, bounds: list[Bound]) -> None:
         for bound in bounds:
@@ -341,7 +350,7 @@ class Trial:
             if bound.collect:
                 bound.collect()
 
-    def _rough_us(self, replay: Replay, slow_us: float = _QUICK_CALL_US) -> float:
+    def _rough_us(self, replay: Replay, slow_us: float = QUICK_CALL_US) -> float:
         times = self._device.time_us([replay], lead=None)
         if times[0] < slow_us:
             times = self._device.time_us([replay] * 2, lead=replay if times[0] < _SAMPLE_US / 2 else None)

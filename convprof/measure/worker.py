@@ -23,6 +23,7 @@ from convprof.measure.process import WorkerEnded
 from convprof.measure.search import DeviceLost, Search
 
 _PR_SET_PDEATHSIG = 1
+_SWITCH_S = 2e-4  # Python's own 5 ms would starve the compiling threads while a library is imported
 _SPARE_CORES = 2  # for the measuring worker and the parent
 
 
@@ -92,9 +93,14 @@ def main(channel: str, parent_pid: int, device: str) -> None:
     connection = _connect(channel, parent_pid)
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # as an exception, it could be taken for a kernel's own
     faulthandler.enable()
+    sys.setswitchinterval(_SWITCH_S)
     if device != "cpu" and has_driver():
         with suppress(Exception):  # opening the device reports it
-            import convprof.backends.cuda.device  # noqa: F401 (slow, and a spare worker can do it while it waits)
+            # These are slow, and a spare worker can import them while it waits. CuPy imports cupyx at its first
+            # ufunc and PyTorch's import does so too, which two threads must not do at once.
+            import cupyx  # noqa: F401
+
+            import convprof.backends.cuda.device  # noqa: F401
     try:
         _serve(connection)
     except (EOFError, ConnectionError):

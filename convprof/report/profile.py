@@ -56,8 +56,8 @@ def write_profiles(profiles: Sequence[Profile], markdown: bool, stream: TextIO) 
     )
     stream.write("\n")
     for label, profile in labelled.items():
-        if profile.case.config:
-            say(f"{label}: {config_text(profile.case.config)}")
+        if (config := config_text(profile.case.config)) not in label:
+            say(f"{label}: {config}")
         for warning in profile.case.warnings:
             say(f"warning: {label}: {warning}")
     for text in dict.fromkeys(text for profile in profiles for text in profile.missing):

@@ -29,7 +29,7 @@ def test_each_planted_bottleneck_is_named(cli):
 def test_every_launch_of_a_stored_run_has_its_time_and_counters(cli, run_cases):
     run_cases(LAYER, "--kernel", "mma", "--kernel", "cudnn", "--tune", "off", output="run.jsonl")
     rows = cli("profile", "run.jsonl", "--format", "json").rows
-    assert [row["function"] for row in rows if row["kernel"] == "mma"] == ["pack_rows", "pack_filters", "mma_gather"]
+    assert [row["function"] for row in rows if row["kernel"] == "mma"] == ["pack_rows", "mma_gather"]
     assert {row["kernel"] for row in rows} == {"mma", "cudnn"}
     assert all(row["launch_us"] and not row["missing"] for row in rows)
     assert all(row["dram_bytes"] for row in rows if row["function"] != "memset")

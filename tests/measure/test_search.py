@@ -94,6 +94,14 @@ def test_every_copy_of_the_output_is_checked(search):
     assert cases[100].status == "wrong"
 
 
+@pytest.mark.parametrize(("then", "status"), [("pass", "ok"), ("y[...] += len(seen) == 2", "wrong")])
+def test_a_call_that_is_very_slow_for_its_size_rotates_through_two_copies(search, then, status):
+    then = f"seen.add(operands.out.pointer); {then}"
+    cases, samples = search([50_000], then, "seen = set()", l2_bytes=3 * PROBLEM.bytes)
+    assert (cases[50_000].status, cases[50_000].cache) == (status, "warm" if status == "ok" else None)
+    assert max(map(len, samples)) <= 2
+
+
 def test_a_problem_too_small_to_flush_the_l2_is_recorded_as_warm(search):
     cases, _ = search([100], l2_bytes=1 << 30)
     assert (cases[100].cache, cases[100].calls_per_sample) == ("warm", 512)
@@ -165,6 +173,14 @@ def test_a_kernel_is_timed_after_all_if_its_leader_fails_later(race):
 
 
 PLANS = {"peer": [9000, 1000, 1020, 1040, 1060, 5000, 6000]}
+
+
+@pytest.mark.parametrize(("named", "timed"), [([], {900, 500, 510}), (["k"], {900, 500, 510, 550})])
+def test_only_a_named_kernel_times_configs_that_are_clearly_slower(race, named, timed):
+    times_us = {"k": [900, 500, 510, 550, 600]}
+    (cases, _), (_, ran_again) = race(times_us, named), race(times_us, named)
+    assert {us for (_, us), case in cases.items() if case.time_us} == timed
+    assert set(ran_again) == (set(times_us["k"]) if named else timed)
 
 
 def test_a_peers_clear_losers_are_not_run_again_and_the_rest_is(race):

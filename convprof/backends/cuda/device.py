@@ -121,6 +121,10 @@ class CudaDevice(Device):
             self._flag.fill(0)
         return differs
 
+    def enter_thread(self) -> None:
+        self._device.use()
+        self._stream.use()
+
     def private_memory(self) -> Callable[[], AbstractContextManager[object]]:
         # A graph keeps writing to the temporaries of its capture, so they must not return to the shared pool.
         return partial(cupy.cuda.using_allocator, cupy.cuda.MemoryPool().malloc)
