@@ -21,6 +21,7 @@ class Replay:
         self.stream = stream
         self.timer = timer
         self.is_empty = False  # whether it is known to launch nothing
+        self.nodes = 0  # how many launches, copies and waits it holds, if that is known
 
     def __call__(self) -> None:
         for call in self.calls:

@@ -1,7 +1,8 @@
 """Judges the outputs in an arena against the reference."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from math import floor, inf, isfinite, log2, prod, sqrt
 
 import numpy as np
@@ -50,17 +51,25 @@ class Checker:
         self._kept: dict[Pattern, list[Expected]] = {}
         self._passed: dict[Pattern, tuple[Array, Finding]] = {}  # the bits of an output that passed, with its guards
 
-    def warm_up(self) -> None:
-        """Compute the references that every check starts with, and use each of its device functions once."""
-        for pattern in (Pattern.SIGNS, Pattern.WIDE, Pattern.UNIFORM):
+    def warm_ups(self) -> list[Callable[[], object]]:
+        """Compute the references that every check starts with, and use its device functions once. They may overlap."""
+
+        def use(pattern: Pattern, function: Callable[[Expected], object]) -> None:
             self._expected(pattern)
-        self._arena.load(Pattern.UNIFORM)
-        self._arena.poison(Pattern.UNIFORM)
-        self._arena.input_damage()
-        self._arena.stray_output()
-        for expected in self._kept.get(Pattern.UNIFORM, [])[:1]:
-            self._worst_share(expected)
-            self._moments(expected)
+            for expected in self._kept.get(pattern, [])[:1]:
+                function(expected)
+
+        def look_for_damage() -> None:
+            self._arena.poison(Pattern.UNIFORM)
+            self._arena.stray_output()
+            self._arena.load(Pattern.UNIFORM)
+            self._arena.input_damage()
+
+        return [
+            partial(use, Pattern.UNIFORM, self._moments),
+            partial(use, Pattern.SIGNS, self._worst_share),
+            look_for_damage,
+        ]
 
     def judge(self, pattern: Pattern, passed_before: bool = False) -> Finding:
         """Judge every copy of the output, and its guard bands. `passed_before` rules out a lack of precision."""

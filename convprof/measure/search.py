@@ -3,7 +3,7 @@
 import os
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
@@ -42,9 +42,8 @@ _Cases = list[tuple[Choice, Built]]
 
 
 @cache
-def _background() -> ThreadPoolExecutor:
-    """For the compilers, and one thread more for the references."""
-    return ThreadPoolExecutor((os.cpu_count() or 1) + 1)
+def _threads(_purpose: str) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count())
 
 
 class DeviceLost(Exception):
@@ -153,13 +152,15 @@ class Search:
         if len(kernels) > 1 and any(kernel.is_isolated for kernel in kernels):
             return [each for kernel in kernels for each in self._build([kernel])]
         results: dict[str, list[tuple[Choice, Callable[[], Built]]]] = {}
-        compiling, references = 0, None
+        compiling, references = 0, list[Future[None]]()
         for kernel in sorted(kernels, key=lambda kernel: kernel.traits.builds_on_device):
             results[kernel.traits.name] = []
             for choice in self._choices(kernel, shared=compiling > 0):
                 call = partial(kernel.build, self._problem, choice.config, self._device.target)
                 in_turn = self._job.alone or kernel.traits.builds_on_device
-                results[kernel.traits.name].append((choice, call if in_turn else _background().submit(call).result))
+                results[kernel.traits.name].append(
+                    (choice, call if in_turn else _threads("builds").submit(call).result)
+                )
                 compiling += not in_turn
                 references = references or self._start_references(kernel)
         built_cases: list[tuple[Kernel, _Cases]] = [(kernel, []) for kernel in kernels]
@@ -173,19 +174,22 @@ class Search:
                     cases.append((choice, built))
         if references:
             self._send(Step("making inputs", cases=0))
-            references.result()
+            wait(references)
         return built_cases
 
-    def _start_references(self, kernel: Kernel) -> Future[None] | None:
+    def _start_references(self, kernel: Kernel) -> list[Future[None]]:
         """Only on a GPU, where CuPy spends seconds compiling the functions of a first check."""
 
-        def compute() -> None:
+        def compute(warm_up: Callable[[], object]) -> None:
             with suppress(Exception):  # the check meets the same error, and knows which case it ends
                 self._device.enter_thread()
-                self._checker.warm_up()
+                warm_up()
 
         is_wanted = self._job.check and not (self._job.alone or self._job.probe or kernel.is_isolated)
-        return _background().submit(compute) if is_wanted and self._device.target.kind == "cuda" else None
+        if is_wanted and self._device.target.kind == "cuda":
+            with suppress(MemoryError):
+                return [_threads("references").submit(compute, each) for each in self._checker.warm_ups()]
+        return []
 
     @property
     def _is_quick(self) -> bool:

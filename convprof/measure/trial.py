@@ -18,6 +18,8 @@ from convprof.store.case import Status
 # Events and the start of a graph add about 3 µs to a sample on an H100: under 1% of this.
 _SAMPLE_US = 500.0
 _MOST_CALLS = 512
+_MOST_NODES = 16_000  # in a replay of several calls
+_LEAST_NODE_US = 0.1  # far less than any launch adds to a graph's time, even beside others
 _LONGEST_TURN_US = 200e3  # through the copies. A call that is so slow for its size gains nothing from a warm cache
 QUICK_CALL_US = 1000.0  # a slower call is timed roughly from one run
 
@@ -87,8 +89,12 @@ class Trial:
             least_us = self._clock_us(lambda: None)  # the wait for the GPU, once all is compiled and queued
             self.replay = self._one_call = self._device.record([self._bounds[0].launch])
             self.launches = self.replay.launches()
-            is_hopeless = least_us > 2 * hopeless_us + QUICK_CALL_US
-            self.rough_us = least_us if is_hopeless else self._rough_us(self.replay, min(hopeless_us, QUICK_CALL_US))
+            if least_us > 2 * hopeless_us + QUICK_CALL_US:
+                self.rough_us = least_us
+            elif self.replay.nodes * _LEAST_NODE_US > hopeless_us:  # its graph is not worth instantiating
+                self.rough_us = self._clock_us(lambda: self._bounds[0].launch(self._device.stream))
+            else:
+                self.rough_us = self._rough_us(self.replay, min(hopeless_us, QUICK_CALL_US))
 
     @contextmanager
     def running(self, doing: str) -> Iterator[None]:
@@ -102,10 +108,10 @@ class Trial:
 
     def capture(self) -> None:
         """Record the replay that is checked and timed: whole turns through the copies of the operands."""
-        copies = self._arena.copies
-        if copies * self.rough_us > _LONGEST_TURN_US:
-            copies = min(copies, 2)
-        turns = max(1, min(ceil(_SAMPLE_US / self.rough_us / copies), _MOST_CALLS // copies))
+        copies, most_calls = self._arena.copies, min(_MOST_CALLS, _MOST_NODES // (self._one_call.nodes or 1))
+        if copies * self.rough_us > _LONGEST_TURN_US or copies > most_calls:
+            copies = max(1, min(copies, 2, most_calls))
+        turns = max(1, min(ceil(_SAMPLE_US / self.rough_us / copies), most_calls // copies))
         if copies * turns > len(self.replay.calls) == 1:
             with self.running("being captured"):
                 self._bind(copies)
@@ -195,7 +201,7 @@ class Trial:
         with self.running("being timed on new inputs"):
             return self._clock_us(self._one_call)
 
-    def _clock_us(self, work: Callable[[], None]) -> float:
+    def _clock_us(self, work: Callable[[], object]) -> float:
         began = time.perf_counter()
         work()
         self._device.synchronize()

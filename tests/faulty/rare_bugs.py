@@ -5,13 +5,14 @@ With RARE_BUG in the environment, it has only that one.
 
 import os
 import signal
+from dataclasses import replace
 from math import prod
 
-from convprof.kernel import Bound, Built
-from kernels import numpy as right
+from convprof.kernel import Bound
+from kernels import direct, numpy
 
-DEVICE = "cpu"
-FEATURES = right.FEATURES
+DEVICE = ("cpu", "cuda")
+FEATURES = numpy.FEATURES
 
 BUGS = {
     "channel_tail": lambda p, tile: p.op == "fprop" and p.c // p.groups > 32 and p.c // p.groups % 8 == 1,
@@ -31,13 +32,14 @@ def configs(problem, target):
 
 
 def build(problem, config, target):
-    built = right.build(problem, {}, target)
+    right = direct if target.kind == "cuda" else numpy
+    built = right.build(problem, right.configs(problem, target)[0], target)
     bugs = [name for name in ACTIVE if BUGS[name](problem, config["tile"])]
-    return Built((built, bugs), prepared_bytes=built.prepared_bytes)
+    return replace(built, state=(right, built, bugs))
 
 
 def bind(built, operands):
-    inner, bugs = built.state
+    right, inner, bugs = built.state
     bound = right.bind(inner, operands)
 
     def launch(stream):

@@ -167,6 +167,30 @@ def test_compare_and_report_set_the_models_times_beside_a_run_of_its_problems(cl
     assert "imported from a PyTorch trace" in Path("out/index.html").read_text()
 
 
+def counts(problems):
+    as_fp32 = {"dtype": "fp32", "out_dtype": "fp32"}
+    return {replace(each, **as_fp32) if each.dtype == "tf32" else each: each.count for each in problems}
+
+
+def assert_times_add_up(rows, totals):
+    # The profiler's total for aten::convolution counts a call twice where autocast makes it again.
+    for operator, ops in (("aten::_convolution", ["fprop"]), ("aten::convolution_backward", ["dgrad", "wgrad"])):
+        total_us = sum(row["count"] * row["time_us"] for row in rows if row["op"] in ops)
+        assert total_us == pytest.approx(totals[operator], rel=0.001)
+    assert [row["name"] for row in rows if "half of the time" in str(row["warnings"])] == []
+
+
+def test_a_step_recorded_on_an_h100_agrees_with_capture_and_with_the_profilers_totals(cli):
+    """The trace is of `training_step` under PyTorch 2.11, and the totals are what its `key_averages` gave."""
+    pytest.importorskip("torch")
+    trace = Path(__file__).parents[1] / "data" / "step-h100.trace.json.gz"
+    with convprof.capture() as captured:
+        training_step("cpu")()
+    assert counts(load_problems([str(trace)])) == counts(captured.problems)
+    totals = {"aten::_convolution": 116.067, "aten::convolution_backward": 174.145}
+    assert_times_add_up(cli("show", trace, "--format", "json").rows, totals)
+
+
 @pytest.mark.gpu
 def test_a_real_step_on_a_gpu_agrees_with_capture_and_with_the_profilers_totals(cli):
     torch = pytest.importorskip("torch")
@@ -176,15 +200,8 @@ def test_a_real_step_on_a_gpu_agrees_with_capture_and_with_the_profilers_totals(
     with convprof.capture() as captured:
         run()
     totals = {each.key: each.device_time_total for each in record(run, "trace.json", record_shapes=True).key_averages()}
-
-    def counts(problems):
-        return {replace(each, dtype=each.dtype.replace("tf32", "fp32")): each.count for each in problems}
-
     assert counts(load_problems(["trace.json"])) == counts(captured.problems)
     rows = cli("show", "trace.json", "--format", "json").rows
     assert {row["device"] for row in rows} == {torch.cuda.get_device_name()}
     assert len(rows) == len(captured.problems)
-    assert [row["name"] for row in rows if "half of the time" in str(row["warnings"])] == []
-    for operator, ops in (("aten::convolution", ["fprop"]), ("aten::convolution_backward", ["dgrad", "wgrad"])):
-        total_us = sum(row["count"] * row["time_us"] for row in rows if row["op"] in ops)
-        assert total_us == pytest.approx(totals[operator], rel=0.01)
+    assert_times_add_up(rows, totals)

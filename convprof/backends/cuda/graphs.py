@@ -16,6 +16,8 @@ from convprof.store.case import LaunchInfo
 
 _LONGEST_NAME = 200
 _MOST_LAUNCHES = 64
+# cuDNN can launch once for each group, and the driver takes a minute to instantiate a very large graph.
+_MOST_NODES = 20_000
 
 
 def launches_of(graph: Any) -> tuple[LaunchInfo, ...]:
@@ -76,16 +78,20 @@ _events: list[Any] = []
 
 
 class GraphReplay(Replay):
-    def __init__(self, calls: Sequence[Launch], stream: int, graph: Any) -> None:
+    def __init__(self, calls: Sequence[Launch], stream: int, graph: Any, nodes: int) -> None:
         super().__init__(calls, stream, "graph")
-        self._graph = graph
+        self._graph, self._executable = graph, None
+        self.nodes, self.is_empty = nodes, nodes == 0
         weakref.finalize(self, cu.cuGraphDestroy, graph).atexit = False
-        self.is_empty = checked(cu.cuGraphGetNodes(graph, 0))[1] == 0
-        self._executable = checked(cu.cuGraphInstantiate(graph, 0))
-        weakref.finalize(self, cu.cuGraphExecDestroy, self._executable).atexit = False
-        checked(cu.cuGraphUpload(self._executable, stream))
+
+    def instantiate(self) -> None:
+        if self._executable is None:
+            self._executable = checked(cu.cuGraphInstantiate(self._graph, 0))
+            weakref.finalize(self, cu.cuGraphExecDestroy, self._executable).atexit = False
+            checked(cu.cuGraphUpload(self._executable, self.stream))
 
     def __call__(self) -> None:
+        self.instantiate()
         checked(cu.cuGraphLaunch(self._executable, self.stream))
 
     def launches(self) -> tuple[LaunchInfo, ...]:
@@ -115,17 +121,22 @@ def record(calls: Sequence[Launch], stream: int) -> Replay:
         status, graph = cu.cuStreamEndCapture(stream)
         if collects:
             gc.enable()
+    eager = EagerReplay(calls, stream, "events")
     if not int(status):
-        if completed:
-            return GraphReplay(calls, stream, graph)
+        eager.nodes = checked(cu.cuGraphGetNodes(graph, 0))[1]
+        if completed and eager.nodes <= _MOST_NODES:
+            return GraphReplay(calls, stream, graph, eager.nodes)
         checked(cu.cuGraphDestroy(graph))
-    return EagerReplay(calls, stream, "events")
+    return eager
 
 
 def time_us(replays: Sequence[Replay], lead: Replay | None, stream: int) -> list[float]:
     while len(_events) <= len(replays):
         _events.append(checked(cu.cuEventCreate(0)))
     events = _events[: len(replays) + 1]
+    for replay in replays:
+        if isinstance(replay, GraphReplay):
+            replay.instantiate()
     if lead:
         lead()  # the GPU is busy with this while the rest is queued, so no sample waits for the host
     checked(cu.cuEventRecord(events[0], stream))
