@@ -1,7 +1,7 @@
 """convprof profile: the launches of a call, their counters, and what limits it."""
 
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -69,8 +69,7 @@ def profile(
     from convprof.cli.progress import progress
     from convprof.files import make_folder
     from convprof.kernel.catalog import select
-    from convprof.measure.messages import Job, choices_of
-    from convprof.measure.profile import profiles
+    from convprof.measure.profile import profiles, timed, worth_profiling
     from convprof.measure.supervisor import BudgetSpent, Supervisor, check_pins, introduce
     from convprof.store.header import Settings
 
@@ -79,37 +78,25 @@ def profile(
     if keep:
         make_folder(keep.parent)
     refs, stored = select(kernels), {}
+    named = {ref.name for ref in refs if not ref.groups}
     if run := _stored_run(selection):
         options |= _unless_given(run, "seed", "cache", "sustained")
-        problems = list({case.id: case.problem for case in run.cases}.values())
-        if not options["pinned"]:
-            stored = _stored_choices(run, {ref.name for ref in refs if not ref.groups}, [ref.name for ref in refs])
-    else:
-        problems = selection.problems()
-    settings, measured, found = Settings(**options), [], list["Profile"]()
+        stored = {} if options["pinned"] else _stored_choices(run, named, [ref.name for ref in refs])
+    problems = list({case.id: case.problem for case in run.cases}.values()) if run else selection.problems()
     if stored:
-        refs = [ref for ref in refs if not ref.groups or any(ref.name in names for names in stored.values())]
+        wanted = named | {case.kernel for cases in stored.values() for case in cases}
+        refs = [ref for ref in refs if ref.name in wanted]
+    settings, measured, found = Settings(**options), [], list["Profile"]()
     with Supervisor(device, refs, timeout, budget) as supervisor:
         introduce(supervisor, device)
         if not has_kernels(supervisor):
             return Exit.NOTHING_RAN
         check_pins([supervisor], problems, settings)
         try:
-            if not stored:
-                supervisor.build_ahead(problems, settings)
             with progress(len(problems)) as starting:
-                for problem in problems:
-                    starting(problem.name)
-                    best = [case for name in supervisor.kernels for case in stored.get(problem.id, {}).get(name, ())]
-                    frozen = choices_of(best) or None
-                    job = Job(
-                        problem, tuple(frozen or supervisor.kernels), settings, frozen=frozen, takes_shortcuts=True
-                    )
-                    if not frozen:
-                        supervisor.await_slow_builds()
-                    measured.append(list(supervisor.measure(job)))
-            named = {ref.name for ref in refs if not ref.groups}
-            chosen = [case for cases in measured for case in _chosen(cases, named, settings.pinned)]
+                for cases in timed(supervisor, problems, settings, stored, starting):
+                    measured.append(cases)
+            chosen = [case for cases in measured for case in worth_profiling(cases, named, settings.pinned)]
             found = profiles(supervisor, chosen, settings, keep)
         except BudgetSpent:
             notice(f"the budget of {budget:g} s ran out")
@@ -141,31 +128,20 @@ def _unless_given(run: "Run", *names: str) -> dict[str, Any]:
     return {name: getattr(run.header.settings, name) for name in left_out}
 
 
-def _stored_choices(run: "Run", named: set[str], known: Sequence[str]) -> dict[str, dict[str, list["Case"]]]:
-    """By problem and kernel. A run holds no code, so a kernel that is not built in has to be given again."""
+def _stored_choices(run: "Run", named: set[str], known: Sequence[str]) -> dict[str, list["Case"]]:
+    """By problem. A run holds no code, so a kernel that is not built in has to be given again."""
     from convprof.analysis.best import rankings
     from convprof.kernel.catalog import built_in_names
+    from convprof.measure.profile import worth_profiling
 
     if not named:
         for name in sorted({case.kernel for case in run.cases} - set(built_in_names())):
             notice(f"{name} is left out, as it is not built in; to profile it, pass its path to --kernel")
-    choices: dict[str, dict[str, list[Case]]] = {}
+    choices = {}
     for layer in rankings(case for case in run.cases if case.kernel in known):
         cases = [config.case for result in layer.kernels.values() for config in result.configs]
-        if chosen := list(_chosen(cases, named, run.header.settings.pinned)):
-            choices[layer.id] = {name: list(group) for name, group in groupby(chosen, key=lambda case: case.kernel)}
-    return choices
-
-
-def _chosen(cases: Sequence["Case"], named: set[str], pinned: Mapping[str, str]) -> Iterator["Case"]:
-    """The best config of each named kernel and of the groups' winners, or the best at each point of a sweep."""
-    from convprof.analysis.best import rankings, swept_bests
-
-    grouped = rankings(case for case in cases if case.kernel not in named)
-    results = [each for layer in rankings(cases) for name, each in layer.kernels.items() if name in named]
-    for result in results + [each for layer in grouped for each in (layer.own, layer.peer) if each]:
-        bests = swept_bests(result, pinned).values() or [result.best]
-        yield from (best.case for best in bests if best.time_us)
+        choices[layer.id] = list(worth_profiling(cases, named, run.header.settings.pinned))
+    return {problem_id: cases for problem_id, cases in choices.items() if cases}
 
 
 def _write(found: Sequence["Profile"], cases: Sequence["Case"], machine: "Machine", output_format: str) -> None:

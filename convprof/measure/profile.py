@@ -1,13 +1,14 @@
-"""Adds to timed cases the time of each launch, from CUPTI, and its counters, from Nsight Compute."""
+"""Times cases, and adds to the best the time of each launch, from CUPTI, and its counters, from Nsight Compute."""
 
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
+from convprof.analysis.best import rankings, swept_bests
 from convprof.analysis.bottlenecks import Counters, Profile, Span
 from convprof.backends.cuda.compilers import find_tool
 from convprof.errors import InputError
@@ -17,12 +18,46 @@ from convprof.measure.messages import Job, Probed, choices_of
 from convprof.measure.probes import range_name
 from convprof.measure.process import WorkerUnderTool
 from convprof.measure.supervisor import Supervisor
+from convprof.problems.problem import Problem
 from convprof.store.case import Case
 from convprof.store.header import Settings
+from convprof.text import notice
 
 _NOT_KERNELS = ("memset", "memcpy", "host")  # ncu has no counters for these
 
 _Counted = dict[str | None, list[tuple[str, Counters]]]  # the names and counters of launches, by their range
+
+
+def timed(
+    supervisor: Supervisor,
+    problems: Collection[Problem],
+    settings: Settings,
+    stored: Mapping[str, Sequence[Case]],
+    starting: Callable[[str], None],
+) -> Iterator[list[Case]]:
+    """Each problem's cases: of the configs in `stored`, by its id, or else from a search."""
+    waits = any(kernel.slow_builds and not kernel.by_group for kernel in supervisor.kernels.values())
+    if not stored:
+        (supervisor.build_ahead if waits else supervisor.start_fast_builds)(problems, settings)
+        supervisor.await_slow_builds()
+    for problem in problems:
+        starting(problem.name)
+        frozen = choices_of(case for case in stored.get(problem.id, ()) if case.kernel in supervisor.kernels) or None
+        kernels, defers = tuple(frozen or supervisor.kernels), not (waits or frozen)
+        yield list(
+            supervisor.measure(Job(problem, kernels, settings, frozen=frozen, defers=defers, takes_shortcuts=True))
+        )
+    for name in dict.fromkeys(name for job in supervisor.deferred for name in job.kernels):
+        notice(f"{name} is left out where it is not built yet; to wait for its builds, pass --kernel {name}")
+
+
+def worth_profiling(cases: Sequence[Case], named: Collection[str], pinned: Mapping[str, str]) -> Iterator[Case]:
+    """The best config of each named kernel and of the groups' winners, or the best at each point of a sweep."""
+    grouped = rankings(case for case in cases if case.kernel not in named)
+    results = [each for layer in rankings(cases) for name, each in layer.kernels.items() if name in named]
+    for result in results + [each for layer in grouped for each in (layer.own, layer.peer) if each]:
+        bests = swept_bests(result, pinned).values() or [result.best]
+        yield from (best.case for best in bests if best.time_us)
 
 
 def profiles(supervisor: Supervisor, cases: Sequence[Case], settings: Settings, keep: Path | None) -> list[Profile]:
