@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import combinations, product
 from math import prod
 from random import Random
 from typing import Any, NamedTuple
@@ -19,6 +19,7 @@ from convprof.problems.sweeps import NameFilter, mentions_in
 _TILES = (8, 16, 32, 64, 128)
 _MUTATED_SHARE = 0.6
 _MOST_PARENTS = 200
+_CANDIDATES = 40  # for one draw, if the kernel accepts everything
 _MOST_TRIES = 2000
 _MOST_LARGE_TRIES = 20
 _WHOLE = View()
@@ -143,17 +144,21 @@ class Drawer:
         self._may_transpose = all(each.key.field != "op" for each in read_overrides(overrides, Mistakes()))
         self._parents: list[_Shape] = []
         self._drawn: set[str] = set()
+        self._covered: set[tuple[object, ...]] = set()
+        self._accepted = 0
         self._oddness = 0.0
 
     def accept(self, problem: Problem) -> None:
         """Draw more like this one. A kernel that declines nearly everything is then still well covered."""
         self._parents = [*self._parents[1 - _MOST_PARENTS :], _Shape.of(problem)]
+        self._covered.update(_triples(problem))
+        self._accepted += 1
 
     def draw(self) -> Problem | None:
         """A new problem, or None if no more can be found. Raises InputError if the overrides allow none at all."""
         refusal, found = None, []
         for _ in range(_MOST_TRIES):
-            if min((drawn := self._shape().problem()).size) < 1 or self._excess(drawn) > 1:
+            if not (drawn := self._most_novel()):
                 continue
             try:
                 problem = self._rng.choice(_read(drawn, self._overrides))
@@ -170,6 +175,16 @@ class Drawer:
             return None
         self._drawn.add((smallest := min(found, key=self._excess)).id)
         return smallest
+
+    def _most_novel(self) -> Problem | None:
+        """Of a few candidates, the one that has the most new combinations of traits. None if none is small enough.
+
+        What a kernel declines stays new for ever, so the more it declines, the fewer candidates there are.
+        """
+        count = 1 + (_CANDIDATES - 1) * self._accepted**2 // max(1, len(self._drawn)) ** 2
+        drawn = (self._shape().problem() for _ in range(count))
+        fitting = (each for each in drawn if min(each.size) > 0 and self._excess(each) <= 1)
+        return max(fitting, key=lambda each: sum(one not in self._covered for one in _triples(each)), default=None)
 
     def _excess(self, problem: Problem) -> float:
         plain = problem.lowered()
@@ -252,6 +267,23 @@ class Drawer:
     def _view(self) -> View:
         choice = self._rng.choice
         return View(choice((None, 1, 8)), choice((0, 3, 16)), choice((None, None, 1, 8)), choice((False, False, True)))
+
+
+def _triples(problem: Problem) -> Iterator[tuple[object, ...]]:
+    """Every three of the traits on which a kernel's code paths depend. Few bugs need more than three at once."""
+    plain = problem.lowered()
+    (before, after), c, k = plain.pad[-1], plain.c // plain.groups, plain.k // plain.groups
+    extents = {"c": c, "k": k, "pixels": plain.n * prod(plain.out_size), "width": plain.out_size[-1]}
+    traits = {
+        **{name: getattr(plain, name) for name in ("op", "rank", "dtype", "channels_last", "features")},
+        **{name: min(getattr(plain, name), 2) for name in ("n", "groups")},
+        **{name: (size > 1, size > 32, min(size % 8, 2)) for name, size in extents.items()},
+        "stride": (min(plain.stride[0], 3), plain.stride[-1] > 1),
+        "dilation": max(plain.dilation) > 1,
+        "filter": (plain.filter[-1] > 1, plain.filter[-1] % 2),
+        "pad": (before > after, before < after, max(before, after) >= plain.span[-1]),
+    }
+    return combinations(traits.items(), 3)
 
 
 def _read(problem: Problem, overrides: Sequence[str]) -> list[Problem]:
