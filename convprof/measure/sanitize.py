@@ -15,13 +15,16 @@ from convprof.measure.messages import Job, Recorder, choices_of
 from convprof.measure.process import WorkerUnderTool
 from convprof.measure.supervisor import Supervisor
 from convprof.store.case import Case, Status
+from convprof.text import notice
 
 _LAUNCHED = (Status.OK, Status.WRONG, Status.IMPRECISE, Status.CRASHED)
 # Libraries probe the driver with calls that they expect to fail. The padding catches an access just past a buffer.
 _OPTIONS = ("--report-api-errors=no", "--show-backtrace=no", "--print-limit=1", "--padding=4096")
 _PREFIX = "========="
 _NO_FINDING = re.compile(r"COMPUTE-SANITIZER|\w+ SUMMARY|Target application|Error: process didn't|The application may")
-_CANNOT_RUN = re.compile(r"Error: (Device not supported|Failed to initialize|Target application terminated before).*")
+_CANNOT_RUN = re.compile(
+    r"(Internal Sanitizer Error|Error: (Device not supported|Failed to initialize|Target .* before)).*"
+)
 
 
 def require_sanitizer(target: Target) -> str:
@@ -59,7 +62,10 @@ def _failures(supervisor: Supervisor, job: Job, cases: Sequence[Case], tool: str
         return []
     if len(cases) > 1:
         halves = cases[: len(cases) // 2], cases[len(cases) // 2 :]
-        return [case for half in halves for case in _failures(supervisor, job, half, tool)]
+        failures = [case for half in halves for case in _failures(supervisor, job, half, tool)]
+        if finding and not failures:
+            notice(f"warning: {job.problem.name}: {tool} found this once, but not again in any one case: {finding}")
+        return failures
     (case,) = cases
     if case.status.failed and not finding:
         return []
