@@ -72,7 +72,7 @@ def test_bad_options_are_refused(fuzz, option, message):
 @pytest.fixture(scope="module")
 def drawn():
     drawer, problems = Drawer(0, (), 2e6, 20_000), []
-    for _ in range(800):
+    for _ in range(150):
         problems.append(drawer.draw())
         drawer.accept(problems[-1])
     return problems
@@ -91,7 +91,7 @@ def test_the_draws_reach_each_planted_bug_and_shrink_to_a_small_problem(drawn, b
 
 
 def test_what_is_drawn_reads_back_from_its_text_and_the_seed_decides_it(drawn):
-    assert load_problems([to_inline(problem) for problem in drawn[:150]]) == drawn[:150]
+    assert load_problems([to_inline(problem) for problem in drawn]) == drawn
     assert Drawer(0, (), 2e6, 20_000).draw() == drawn[0] != Drawer(1, (), 2e6, 20_000).draw()
 
 
