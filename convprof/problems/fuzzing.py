@@ -21,6 +21,7 @@ _MUTATED_SHARE = 0.6
 _MOST_PARENTS = 200
 _CANDIDATES = 40  # for one draw, if the kernel accepts everything
 _MOST_TRIES = 2000
+_CHOOSY_TRIES = 20  # after these, new problems are scarce, and any will do
 _MOST_LARGE_TRIES = 20
 _WHOLE = View()
 _STEPS_DOWN = (256, 128, 64, 32, 16, 8, 4, 3, 2, 1)
@@ -157,8 +158,10 @@ class Drawer:
     def draw(self) -> Problem | None:
         """A new problem, or None if no more can be found. Raises InputError if the overrides allow none at all."""
         refusal, found = None, []
-        for _ in range(_MOST_TRIES):
-            if not (drawn := self._most_novel()):
+        # What a kernel declines stays new for ever, so the more it declines, the fewer candidates there are.
+        candidates = 1 + (_CANDIDATES - 1) * self._accepted**2 // max(1, len(self._drawn)) ** 2
+        for attempt in range(_MOST_TRIES):
+            if not (drawn := self._most_novel(candidates if attempt < _CHOOSY_TRIES else 1)):
                 continue
             try:
                 problem = self._rng.choice(_read(drawn, self._overrides))
@@ -176,12 +179,8 @@ class Drawer:
         self._drawn.add((smallest := min(found, key=self._excess)).id)
         return smallest
 
-    def _most_novel(self) -> Problem | None:
-        """Of a few candidates, the one that has the most new combinations of traits. None if none is small enough.
-
-        What a kernel declines stays new for ever, so the more it declines, the fewer candidates there are.
-        """
-        count = 1 + (_CANDIDATES - 1) * self._accepted**2 // max(1, len(self._drawn)) ** 2
+    def _most_novel(self, count: int) -> Problem | None:
+        """Of this many candidates, the one with the most new combinations of traits. None if none is small enough."""
         drawn = (self._shape().problem() for _ in range(count))
         fitting = (each for each in drawn if min(each.size) > 0 and self._excess(each) <= 1)
         return max(fitting, key=lambda each: sum(one not in self._covered for one in _triples(each)), default=None)
