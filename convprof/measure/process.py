@@ -156,8 +156,7 @@ class WorkerUnderTool(WorkerProcess):
             self.send(None)
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(_TOOL_S)
-            self._kill()
-            self._connection.close()
+            super().stop()
 
     def stop(self) -> None:
         """After a fault, the worker ends by itself, and the tool needs a moment to write its finding."""

@@ -1,6 +1,7 @@
 """The advice of `explain`, for people and as rows."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, TextIO
 
 from convprof.analysis.advice import Explanation, Option, is_clearly_faster
@@ -11,9 +12,8 @@ from convprof.problems.inline import to_inline
 from convprof.report.problems import problem_labels
 from convprof.report.remarks import remarks
 from convprof.report.rows import config_text
-from convprof.report.tables import bold, figure, filled_columns, markdown_text, write_markdown, write_table
+from convprof.report.tables import figure, filled_columns, write_markdown, write_paragraph, write_table
 from convprof.store.header import Machine
-from convprof.text import printable
 
 COLUMNS = (
     *("name", "id", "device", "change", "advised", "problem", "kernel", "config"),
@@ -50,12 +50,7 @@ def explanation_rows(explanation: Explanation, machine: Machine) -> Iterator[dic
 def write_explanation(
     explanation: Explanation, threshold_percent: float, machine: Machine, markdown: bool, stream: TextIO
 ) -> None:
-    def say(text: str, heading: bool = False) -> None:
-        if markdown:
-            stream.write(f"{'### ' * heading}{markdown_text(printable(text.strip()))}\n\n")
-        else:
-            stream.write(f"{bold(printable(text), stream) if heading else printable(text)}\n")
-
+    say = partial(write_paragraph, markdown, stream)
     problem, device = explanation.cases[0].problem, explanation.cases[0].device
     say(f"{problem.name} on {device}: {problem.op} {problem.dtype} {problem.layout}", heading=True)
     if given := explanation.given:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, fields
+from functools import partial
 from typing import Any, TextIO
 
 from convprof.analysis.bottlenecks import Counters, Profile, Span, bottleneck
@@ -9,9 +10,8 @@ from convprof.analysis.causes import short_name
 from convprof.analysis.rates import roofline_share, tflops
 from convprof.report.layer import problem_heading
 from convprof.report.rows import config_text
-from convprof.report.tables import bold, figure, markdown_text, write_markdown, write_table
+from convprof.report.tables import figure, write_markdown, write_paragraph, write_table
 from convprof.store.case import as_typed
-from convprof.text import printable
 
 _OF_CASE = ("name", "id", "device", "kernel", "config", "time_us", "launches_us", "least_bytes")
 _OF_LAUNCH = ("launch", "function", "launch_us", "overlap_us", *(each.name for each in fields(Counters)))
@@ -33,13 +33,7 @@ def profile_rows(profile: Profile) -> Iterator[dict[str, Any]]:
 
 def write_profiles(profiles: Sequence[Profile], markdown: bool, stream: TextIO) -> None:
     """Those of one problem."""
-
-    def say(text: str, heading: bool = False) -> None:
-        if markdown:
-            stream.write(f"{'### ' * heading}{markdown_text(printable(text))}\n\n")
-        else:
-            stream.write(f"{bold(printable(text), stream) if heading else printable(text)}\n")
-
+    say = partial(write_paragraph, markdown, stream)
     labelled = dict(zip(_labels(profiles), profiles, strict=True))
     say(problem_heading(profiles[0].case.problem), heading=True)
     say(profiles[0].case.device)

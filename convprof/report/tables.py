@@ -78,6 +78,14 @@ def write_table(columns: Sequence[str], rows: Iterable[Row], stream: TextIO, rig
     stream.writelines(line + "\n" for line in lines)
 
 
+def write_paragraph(markdown: bool, stream: TextIO, text: str, heading: bool = False) -> None:
+    """One line of prose, for a terminal or as Markdown."""
+    if markdown:
+        stream.write(f"{'### ' * heading}{markdown_text(printable(text.strip()))}\n\n")
+    else:
+        stream.write(f"{bold(printable(text), stream) if heading else printable(text)}\n")
+
+
 def filled_columns(rows: Sequence[Row], with_no_rows: Sequence[str] = ()) -> list[str]:
     """The columns in which at least one row has a value."""
     return [key for key in rows[0] if any(row[key] is not None for row in rows)] if rows else list(with_no_rows)

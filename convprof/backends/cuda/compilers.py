@@ -161,7 +161,7 @@ def _run_nvcc(source: Path, flags: Sequence[str], folders: Sequence[Path], key: 
     with scratch_folder(key) as scratch:
         output = scratch / "output"
         done = subprocess.run(
-            [_nvcc() or "nvcc", *flags, *(f"-I{folder}" for folder in folders), "-o", output, source],
+            [_in_toolkit("nvcc") or "nvcc", *flags, *(f"-I{folder}" for folder in folders), "-o", output, source],
             env=os.environ | {"TMPDIR": str(scratch)},
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -235,17 +235,13 @@ def _toolkit_include_dirs() -> tuple[str, ...]:
 @cache
 def nvcc_version() -> str | None:
     """None where there is no nvcc that runs."""
-    if not (nvcc := _nvcc()):
+    if not (nvcc := _in_toolkit("nvcc")):
         return None
     try:
         found = re.search(rb", V([0-9.]+)", subprocess.run([nvcc, "--version"], capture_output=True).stdout)
     except OSError:
         return None
     return found[1].decode() if found else None
-
-
-def _nvcc() -> str | None:
-    return _in_toolkit("nvcc")
 
 
 def _in_toolkit(name: str) -> str | None:
