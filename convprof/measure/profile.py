@@ -16,7 +16,6 @@ from convprof.files import replacing, write_errors
 from convprof.measure import ncu
 from convprof.measure.messages import Job, Probed, choices_of
 from convprof.measure.probes import range_name
-from convprof.measure.process import WorkerUnderTool
 from convprof.measure.supervisor import Supervisor
 from convprof.problems.problem import Problem
 from convprof.store.case import Case
@@ -103,21 +102,17 @@ def _count(
     """The counters, and why any are missing."""
     if not (program := find_tool("ncu")):
         return {}, "ncu was not found; install Nsight Compute, and put ncu on PATH"
-    workers: list[WorkerUnderTool] = []
     counted: _Counted = {}
     with TemporaryDirectory() as folder:
 
-        def spawn(device: str) -> WorkerUnderTool:
-            report, log = (Path(folder, f"{len(workers):06}{suffix}") for suffix in (".ncu-rep", ".log"))
-            command = ncu.command(program, report, log, settings.cache == "cold", bool(keep))
-            workers.append(WorkerUnderTool(command, device))
-            return workers[-1]
+        def command(name: str) -> list[str]:
+            report, log = (Path(folder, name + suffix) for suffix in (".ncu-rep", ".log"))
+            return ncu.command(program, report, log, settings.cache == "cold", bool(keep))
 
         try:
-            with supervisor.sibling({case.kernel for case in cases}, spawn) as watched:
+            with supervisor.under_tool({case.kernel for case in cases}, command) as watched:
                 # ncu empties the cache itself, and would save every copy of the operands between its passes.
                 answers = [each for _, each in _probed(watched, cases, replace(settings, cache="warm"), "counters")]
-                workers[-1].finish()
             why_not = next((answer.reason for answer in answers if isinstance(answer, Case)), None)
         except InputError as error:
             why_not = str(error)

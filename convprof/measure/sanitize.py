@@ -12,7 +12,6 @@ from convprof.backends.target import Target
 from convprof.errors import InputError
 from convprof.kernel.contract import Choice
 from convprof.measure.messages import Job, Recorder, choices_of
-from convprof.measure.process import WorkerUnderTool
 from convprof.measure.supervisor import Supervisor
 from convprof.store.case import Case, Status
 from convprof.text import notice
@@ -81,18 +80,14 @@ def _failures(supervisor: Supervisor, job: Job, cases: Sequence[Case], tool: str
 def _launch(supervisor: Supervisor, job: Job, cases: Sequence[Case], tool: str) -> tuple[str | None, list[Case]]:
     """The first finding, and the cases that could not be launched to their end."""
     program, frozen = require_sanitizer(supervisor.target), choices_of(cases)
-    workers: list[WorkerUnderTool] = []
     with TemporaryDirectory() as folder:
 
-        def spawn(device: str) -> WorkerUnderTool:
-            command = [program, f"--tool={tool}", f"--log-file={folder}/{len(workers):06}.log", *_OPTIONS]
-            workers.append(WorkerUnderTool(command, device))
-            return workers[-1]
+        def command(name: str) -> list[str]:
+            return [program, f"--tool={tool}", f"--log-file={folder}/{name}.log", *_OPTIONS]
 
         try:
-            with supervisor.sibling(frozen, spawn) as watched:
+            with supervisor.under_tool(frozen, command) as watched:
                 answers = watched.probe(Job(job.problem, tuple(frozen), job.settings, frozen=frozen, probe="sanitizer"))
-                workers[-1].finish()
         finally:
             log = "\n".join(path.read_text(errors="replace") for path in sorted(Path(folder).iterdir()))
             if refusal := _CANNOT_RUN.search(log):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from math import inf
 from pathlib import Path
@@ -29,7 +29,7 @@ from convprof.measure.messages import (
     Recorder,
     Step,
 )
-from convprof.measure.process import Worker, WorkerEnded, WorkerKilled, WorkerProcess
+from convprof.measure.process import Worker, WorkerEnded, WorkerKilled, WorkerProcess, WorkerUnderTool
 from convprof.problems.problem import Problem
 from convprof.store.case import Case, Config, Status, config_key
 from convprof.store.header import Settings
@@ -92,11 +92,22 @@ class Supervisor:
         for process in filter(None, [*self._spares, self._builder, self._slow_builder]):
             process.stop()
 
-    def sibling(self, kernels: Collection[str], spawn: Callable[[str], Worker]) -> "Supervisor":
-        """Another supervisor for some of these kernels on the same device, with what is left of the budget."""
+    @contextmanager
+    def under_tool(self, kernels: Collection[str], command: Callable[[str], Sequence[str]]) -> Iterator["Supervisor"]:
+        """Another supervisor for some of these kernels, with what is left of the budget, whose workers run under a
+        tool. A worker that fails is replaced, so `command` is given a name for each one's files, which sort in order.
+        """
+        workers: list[WorkerUnderTool] = []
+
+        def spawn(device: str) -> WorkerUnderTool:
+            workers.append(WorkerUnderTool(command(f"{len(workers):06}"), device))
+            return workers[-1]
+
         refs = [ref for ref in self.refs if ref.name in kernels]
         left_s = max(self._budget_end - time.monotonic(), 1e-9) if self._budget_s else None
-        return Supervisor(self._device, refs, self._timeout_s, left_s, spawn, traces_faults=False)
+        with Supervisor(self._device, refs, self._timeout_s, left_s, spawn, traces_faults=False) as watched:
+            yield watched
+            workers[-1].finish()
 
     def drop_kernel(self, name: str) -> None:
         del self.kernels[name]
