@@ -1,8 +1,11 @@
 """Few runs with many kernels each, since every worker takes seconds to start."""
 
+from pathlib import Path
+
+import numpy as np
 import pytest
 
-from tests.faulty.expected import FATAL, IN_FP16, IN_FP32, ON_CUDA, PROBLEM, kernel_arguments, outcomes
+from tests.faulty.expected import FATAL, FAULTY, IN_FP16, IN_FP32, ON_CUDA, PROBLEM, kernel_arguments, outcomes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.quick]
 
@@ -21,3 +24,12 @@ def test_fp32_faults_and_the_timers_of_correct_kernels(run_cases):
     result = run_cases(f"{PROBLEM} dtype=fp32", *kernel_arguments(expected), "--timeout", 30)
     assert outcomes(result.cases, expected) == expected, result.stderr
     assert {case["kernel"]: case["timer"] for case in result.cases if case["status"] == "ok"} == timers
+
+
+def test_a_dump_holds_the_inputs_the_wrong_output_and_the_reference(run_cases):
+    problem = "n=2 c=33 size=5 k=4 filter=1 dtype=fp32"
+    result = run_cases(problem, "--kernel", FAULTY / "rare_bugs.py", "--tune", "off", "--dump", "saved")
+    with np.load(next(Path("saved").iterdir())) as arrays:
+        assert np.array_equal(arrays["reference"], np.einsum("nchw,kc->nkhw", arrays["x"], arrays["w"][:, :, 0, 0]))
+        assert not np.allclose(arrays["y"], arrays["reference"])
+    assert result.exit_code == 1
