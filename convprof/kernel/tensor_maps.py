@@ -25,10 +25,11 @@ class TensorMapLayout:
     element_strides: tuple[int, ...]
     swizzle_bytes: int = 0
     corners: tuple[tuple[int, ...], tuple[int, ...]] | None = None  # the lower and the upper
+    rounds_to_tf32: bool = False  # fp32 elements are rounded to nearest as they are loaded
 
     @property
     def data_type(self) -> str:
-        return f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * self.element_bytes}"
+        return f"CU_TENSOR_MAP_DATA_TYPE_{'TFLOAT32' if self.rounds_to_tf32 else f'UINT{8 * self.element_bytes}'}"
 
     @property
     def swizzle(self) -> str:

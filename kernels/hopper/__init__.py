@@ -2,7 +2,7 @@
 
 from convprof.kernel import ELEMENTS, Problem, Target
 
-from ..shared import wgmma
+from ..shared.patches import with_patches_as_channels
 from ..shared.planning import Family
 from .load_modes import LoadMode, gemm_of
 from .plan import ForwardPlan
@@ -19,21 +19,21 @@ _FEWEST_CHANNELS_IN_A_GROUP = 16
 
 
 def _refusal(problem: Problem, target: Target) -> str | None:
-    if problem.dtype not in wgmma.INSTRUCTIONS:
-        return (
-            f"needs inputs of one of {', '.join(wgmma.INSTRUCTIONS)} (got {problem.dtype}); direct takes this problem"
-        )
+    if problem.dtype == "fp64":
+        return "needs a type that wgmma takes, or fp32 (got fp64); direct takes this problem"
     if limit := gemm_of(problem, LoadMode()).unmet_limit():
         return f"needs {limit}; direct takes this problem"
     if target.arch not in ARCHS:
         return f"needs an sm_90a GPU (got {target.arch})"
-    if problem.op == "wgrad" and ELEMENTS[problem.dtype].bytes != 2:
-        return "needs 16-bit inputs for wgrad; mma takes this problem"
+    if problem.op == "wgrad" and ELEMENTS[problem.dtype].bytes == 1:
+        return "needs inputs of 16 bits or more for wgrad; mma takes this problem"
     if problem.groups > 1 and max(problem.c, problem.k) < _FEWEST_CHANNELS_IN_A_GROUP * problem.groups:
         return f"needs {_FEWEST_CHANNELS_IN_A_GROUP} channels in a group; grouped or mma takes this problem"
     return None
 
 
 _TOO_LARGE = "needs too large a copy of its input; direct takes this problem"
-FAMILY = Family((ForwardPlan, WgradPlan), _refusal, _TOO_LARGE, QUICK_CONFIGS, most_configs=32)
+FAMILY = Family(
+    (ForwardPlan, WgradPlan), _refusal, _TOO_LARGE, QUICK_CONFIGS, most_configs=32, restate=with_patches_as_channels
+)
 configs, build, bind = FAMILY.configs, FAMILY.build, FAMILY.bind

@@ -12,6 +12,8 @@
 // - INNER_TAPS over 1: the rows of one step serve all taps of the innermost axis, and each tap starts a few rows
 //   further down. For that, the GEMM has rows for the padding too, and their outputs are dropped.
 // - PLANAR: the source is channels first, and a band lies in shared memory as CHUNK channels of 64 pixels.
+// - GATHERS: the producers' threads load the source, and TMA loads only the filters.
+// - OPERAND_PARTS over 1: fp32 is split as ../shared/bf16_parts.cuh describes, and each part has a buffer in the stage.
 #include "output.cuh"
 
 static_assert(TILE_M % (64 * TILE_CONSUMERS) == 0, "each consumer takes whole bands of 64 rows");
@@ -24,14 +26,23 @@ static_assert(!PINGPONG || (CONSUMERS == 2 && SPLIT == 1), "ping-pong takes two 
 static_assert(SPLIT == 1 || (SPLIT <= 8 && GRID == TILES * SPLIT && PHASES == 1),
               "a cluster has up to 8 blocks and one work item");
 static_assert(!PLANAR || (sizeof(In) == 2 && INNER_TAPS == 1), "a transposed operand has 16-bit elements and one tap");
+static_assert(!GATHERS || !(PLANAR || DYNAMIC || PREFETCHES), "these need TMA to load the source");
+static_assert(!GATHERS || TEAM == 256 || !PINGPONG || PROMOTES || STAGES % 2 == 0,
+              "stages are released out of order here, so two teams that shared one could mistake its parity");
 
 struct Pointers { FIELDS(Pointers) };
+
+INLINE void load_filters(const GemmShape& p, Shared shared, const TensorMap* w, int stage, const Tile& tile,
+                         const Place& tap, int chunk, int steps_before) {
+  const int filter = (tile.group * p.phases + tile.phase) * p.columns.value + tile.column;
+  load_tile(filters_at(shared, stage, steps_before), w, shared.full(stage), chunk * CHUNK, filter,
+            p.tap_index(tap.at[0], tap.at[1], tap.at[2]) * OPERAND_PARTS);
+}
 
 INLINE void load_stage(const GemmShape& p, Shared shared, const TensorMap* x, const TensorMap* w, PipelineState state,
                        const Tile& tile, const Place& start, const Place& tap, int chunk, int steps_before,
                        bool needs_filters, i64 offset) {
   const u32 full = shared.full(state.stage), rows = shared.stage(state.stage);
-  const int filter = (tile.group * p.phases + tile.phase) * p.columns.value + tile.column;
   mbarrier_wait(shared.empty(state.stage), state.phase);
   mbarrier_expect(full, BOX_ROWS * ROW_BYTES + needs_filters * INNER_TAPS * W_BYTES);
   if constexpr (PLANAR) {
@@ -43,9 +54,20 @@ INLINE void load_stage(const GemmShape& p, Shared shared, const TensorMap* x, co
   } else {
     load_source(p, rows, x, full, tile.group * p.width + chunk * CHUNK, tile.row, start, tap, offset);
   }
-  if (needs_filters)
-    load_tile(filters_at(shared, state.stage, steps_before), w, full, chunk * CHUNK, filter,
-              p.tap_index(tap.at[0], tap.at[1], tap.at[2]));
+  if (needs_filters) load_filters(p, shared, w, state.stage, tile, tap, chunk, steps_before);
+}
+
+INLINE void gather_stage(const GemmShape& p, Shared shared, const In* x, const TensorMap* w, PipelineState state,
+                         const Tile& tile, const Place& tap, int chunk, int steps_before, bool needs_filters, Role me) {
+  GatheredBox<TILE_M> box;
+  box.load(x, tile.group, tile.row, tap, chunk);
+  mbarrier_wait(shared.empty(state.stage), state.phase);
+  if (me.warp == 0 && (TEAM == 128 || me.index == -1) && is_elected()) {
+    mbarrier_expect(shared.full(state.stage), needs_filters * INNER_TAPS * W_BYTES);
+    if (needs_filters) load_filters(p, shared, w, state.stage, tile, tap, chunk, steps_before);
+  }
+  box.store(shared.base + state.stage * STAGE_BYTES, X_PART_BYTES);
+  finish_gathering(shared, me, state.stage);
 }
 
 // Tiles that have the same rows divide the chunks among them. Only the middle tap is prefetched, since it reads most of
@@ -74,7 +96,10 @@ INLINE void produce(const GemmShape& p, Shared shared, const TensorMap* x, const
                            : tap_place(p.axes, steps.first / CHUNKS * INNER_TAPS);
 #pragma unroll 1
     for (int step = 0; step < steps.count; step++, steps_before++, state.advance()) {
-      if (me.fills(state))
+      if (GATHERS && me.fills(state))
+        gather_stage(p, shared, pointers.x + offset / i64(sizeof(In)), w, state, tile, tap, chunk, steps_before,
+                     needs_filters, me);
+      if (!GATHERS && me.fills(state))
         load_stage(p, shared, x, w, state, tile, start, tap, chunk, steps_before, needs_filters, offset);
       if (PREFETCHES && step >= steps.count - CHUNKS && me.fills(state))
         prefetch_rows(p, x, tile_index(shared, item) + GRID, chunk, offset);
@@ -91,12 +116,15 @@ INLINE void produce(const GemmShape& p, Shared shared, const TensorMap* x, const
 
 // Multiplies one band for one step. Descriptors count in units of 16 bytes, and a wgmma takes 32 bytes of a row.
 INLINE void multiply_band(const GemmShape& p, Sum (&acc)[TILE_N / 2], u64 rows, u64 filters, bool accumulate) {
+  for_each_product<OPERAND_PARTS>([&](int x_part, int w_part, bool is_first) {
+    const u64 a = rows + x_part * X_PART_BYTES / 16, b = filters + w_part * W_PART_BYTES / 16;
 #pragma unroll
-  for (int tap = 0; tap < INNER_TAPS; tap++)
+    for (int tap = 0; tap < INNER_TAPS; tap++)
 #pragma unroll
-    for (int slice = 0; slice < SLICES; slice++)
-      wgmma(acc, rows + (PLANAR ? slice * 16 * 128 : tap * p.axes[2].step * ROW_BYTES + slice * 32) / 16,
-            filters + (tap * W_BYTES + slice * 32) / 16, accumulate || tap || slice);
+      for (int slice = 0; slice < SLICES; slice++)
+        wgmma(acc, a + (PLANAR ? slice * 16 * 128 : tap * p.axes[2].step * ROW_BYTES + slice * 32) / 16,
+              b + (tap * W_BYTES + slice * 32) / 16, accumulate || !is_first || tap || slice);
+  });
 }
 
 INLINE void mainloop(const GemmShape& p, Shared shared, Role me, int item, int steps, int steps_before,
@@ -115,19 +143,14 @@ INLINE void mainloop(const GemmShape& p, Shared shared, Role me, int item, int s
         matrix_descriptor<PLANAR ? 128 : ROW_BYTES>(shared.stage(state.stage)) + first_band(me) * BAND_STEP;
     const u64 filters = matrix_descriptor<ROW_BYTES>(filters_at(shared, state.stage, steps_before + step));
     mbarrier_wait(shared.full(state.stage), state.phase);
-    if constexpr (PROMOTES) {  // fp8 wgmma accumulates in about 14 bits, so each step's result is added in fp32
+    if constexpr (PROMOTES) {
 #pragma unroll
-      for (int band = 0; band < BANDS; band++) {
-        Sum part[TILE_N / 2];
-        wgmma_fence();
-        multiply_band(p, part, rows + band * BAND_STEP, filters, false);
-        wgmma_commit();
-        wgmma_wait<0>();
-        pin_all(part);
-        if (band == BANDS - 1) release(shared, me, state.stage);
-#pragma unroll
-        for (int i = 0; i < TILE_N / 2; i++) acc[band][i] += part[i];
-      }
+      for (int band = 0; band < BANDS; band++)
+        add_promoted(
+            acc[band], [&](auto& sums) { multiply_band(p, sums, rows + band * BAND_STEP, filters, false); },
+            [&] {
+              if (band == BANDS - 1) release(shared, me, state.stage);
+            });
     } else {
       wgmma_fence();
 #pragma unroll
@@ -165,7 +188,7 @@ INLINE void consume(const GemmShape& p, Shared shared, const TensorMap* y, const
   if (STORE == BY_TMA && me.lane == 0) wait_for_stores<0>();
 }
 
-extern "C" __global__ void __launch_bounds__((CONSUMERS + 1) * 128, 1)
+extern "C" __global__ void __launch_bounds__(WARPGROUPS * 128, 1)
     CLUSTER_DIMS KERNEL(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
                         const __grid_constant__ TensorMap y, const __grid_constant__ Pointers pointers) {
   constexpr GemmShape p = GEMM;
@@ -173,12 +196,12 @@ extern "C" __global__ void __launch_bounds__((CONSUMERS + 1) * 128, 1)
   if (STORE == BY_TMA && threadIdx.x == 64) prefetch(&y);
   if (X_MOVES && threadIdx.x == 0) prefetch_word(pointers.x_offset);  // the first TMA load waits for it
   if (DYNAMIC && threadIdx.x < QUEUE_SLOTS) mbarrier_init(queue_barrier(aligned_shared(), threadIdx.x), 1);
-  const Shared shared = start_pipeline(TILE_CONSUMERS, &x, &w);
+  const Shared shared = start_pipeline(TILE_CONSUMERS, &x, &w, true);
   if (SPLIT > 1) cluster_arrive_relaxed();
 
   if (me.index < 0) {
     if constexpr (CONSUMER_REGISTERS > 0) decrease_registers<PRODUCER_REGISTERS>();
-    if ((!DYNAMIC || me.warp < STAGES) && is_elected()) produce(p, shared, &x, &w, pointers, me);
+    if (GATHERS || ((!DYNAMIC || me.warp < STAGES) && is_elected())) produce(p, shared, &x, &w, pointers, me);
     // The cluster's barrier counts every thread.
     if constexpr (SPLIT > 1) __syncwarp(), cluster_wait(), cluster_arrive_relaxed(), cluster_wait();
   } else {

@@ -89,7 +89,7 @@ INLINE void store_columns(const TileDestination& to, Role me, Shared shared, con
 INLINE void reduce_and_store(const TileDestination& to, Role me, Shared shared, const Accumulators& acc) {
   using Fragment = Vector<Sum, 4>;
   constexpr int ACROSS = TILE_N / 8, FRAGMENTS = BANDS * ACROSS, THREADS = CONSUMERS * 128;
-  Fragment* mine = reinterpret_cast<Fragment*>(shared.base + STAGING_AT) + threadIdx.x - 128;
+  Fragment* mine = reinterpret_cast<Fragment*>(shared.base + STAGING_AT) + threadIdx.x - 128 * PRODUCERS;
 
   cluster_wait();  // every block has started, so its shared memory exists
 #pragma unroll

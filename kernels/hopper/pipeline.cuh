@@ -1,17 +1,20 @@
 // The pipeline that both of hopper's kernels use. One producer warpgroup fills STAGES stages of shared memory by TMA,
-// and CONSUMERS warpgroups read them with wgmma. Each stage has a full and an empty mbarrier. pipeline.py generates
-// constants.cuh, and ../shared/wgmma.py generates wgmma.cuh.
+// or with GATHERS two do it as gather.cuh describes. CONSUMERS warpgroups read the stages with wgmma, whose operands
+// have the type `Fed`. Each stage has a full and an empty mbarrier. pipeline.py generates constants.cuh, and
+// ../shared/wgmma.py generates wgmma.cuh.
 #pragma once
 #define COMPILED_SHAPES 1
 #include "../include/epilogue.cuh"
 #include "../include/overlap.cuh"
+#include "../shared/bf16_parts.cuh"
 #include "../shared/gemm.cuh"
 #include "../shared/sm90.cuh"
 #include "constants.cuh"
 #include "wgmma.cuh"
 
-constexpr int CHUNK = ROW_BYTES / sizeof(In);  // channels in a row of the source in shared memory
-constexpr int LAUNCH_REGISTERS = 65536 / ((CONSUMERS + 1) * 128) / 8 * 8;
+constexpr int CHUNK = ROW_BYTES / sizeof(Fed);  // channels in a row of the source in shared memory
+constexpr int PRODUCERS = GATHERS ? 2 : 1, WARPGROUPS = PRODUCERS + CONSUMERS;
+constexpr int LAUNCH_REGISTERS = 65536 / (WARPGROUPS * 128) / 8 * 8;
 constexpr int REGISTERS = CONSUMER_REGISTERS > 0 ? CONSUMER_REGISTERS : LAUNCH_REGISTERS;  // of a consumer thread
 constexpr int ALIGNED_BYTES = SHARED_BYTES - 1024;  // that are left after `aligned_shared`
 
@@ -22,8 +25,9 @@ static_assert(X_BYTES % 1024 == 0 && STAGE_BYTES % 1024 == 0, "swizzled buffers 
 static_assert(STAGES > 0 && STAGES * STAGE_BYTES <= BARRIERS_AT, "the stages must lie before the barriers");
 static_assert(BARRIERS_AT + 16 * STAGES <= ALIGNED_BYTES, "the barriers lie outside shared memory");
 static_assert(SHARED_BYTES <= 227 * 1024, "a block cannot have so much shared memory");
-static_assert(PRODUCER_REGISTERS + CONSUMERS * CONSUMER_REGISTERS <= (CONSUMERS + 1) * LAUNCH_REGISTERS,
+static_assert(PRODUCERS * PRODUCER_REGISTERS + CONSUMERS * CONSUMER_REGISTERS <= WARPGROUPS * LAUNCH_REGISTERS,
               "setmaxnreg would wait for ever for registers that the block does not have");
+static_assert(GATHERS || is_same<In, Fed>, "TMA cannot split its elements");
 
 struct Shared {
   char* base;  // aligned to the swizzle's 1024 bytes
@@ -47,18 +51,22 @@ struct PipelineState {
   }
 };
 
-// `index` numbers the consumer warpgroups from 0, and is -1 for the producer.
+// `index` numbers the consumer warpgroups from 0, and is negative for a producer.
 struct Role {
   int index, warp, lane;
 
-  // One thread takes over 100 ns to issue a TMA load, so each producer warp fills stages of its own.
-  INLINE bool fills(PipelineState state) const { return state.stage % 4 == warp; }
+  // One thread takes over 100 ns to issue a TMA load, so each producer warp fills stages of its own. Teams that gather
+  // take alternate steps.
+  INLINE bool fills(PipelineState state) const {
+    if (!GATHERS) return state.stage % 4 == warp;
+    return TEAM == 128 * PRODUCERS || (state.phase * STAGES + state.stage) % 2 == index + PRODUCERS;
+  }
 };
 
 INLINE Role my_role() {
   // The shuffle tells the compiler that the value is uniform across the warp.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
-  return {warp / 4 - 1, warp % 4, int(threadIdx.x % 32)};
+  return {warp / 4 - PRODUCERS, warp % 4, int(threadIdx.x % 32)};
 }
 
 INLINE Shared aligned_shared() {
@@ -66,12 +74,13 @@ INLINE Shared aligned_shared() {
   return {memory + (0 - shared_address(memory)) % 1024};
 }
 
-// Initialises the barriers for stages that `readers` warpgroups read.
-INLINE Shared start_pipeline(int readers, const TensorMap* first, const TensorMap* second) {
+// Initialises the barriers for stages that `readers` warpgroups read. `uses_tma` is about the second operand.
+INLINE Shared start_pipeline(int readers, const TensorMap* first, const TensorMap* second, bool uses_tma) {
   const Shared shared = aligned_shared();
-  if (threadIdx.x == 32) prefetch(first), prefetch(second);
+  if (threadIdx.x == 32 && !GATHERS) prefetch(first);
+  if (threadIdx.x == 32 && uses_tma) prefetch(second);
   if (threadIdx.x < STAGES) {
-    mbarrier_init(shared.full(threadIdx.x), 1);
+    mbarrier_init(shared.full(threadIdx.x), GATHERS * TEAM / 32 + uses_tma);
     mbarrier_init(shared.empty(threadIdx.x), readers * 4);
     fence_async_proxy();
   }
@@ -82,6 +91,21 @@ INLINE Shared start_pipeline(int readers, const TensorMap* first, const TensorMa
 
 INLINE void release(Shared shared, Role me, int stage) {
   if (me.lane == 0) mbarrier_arrive(shared.empty(stage));
+}
+
+// Adds the products that `multiply(sums)` starts to the accumulators, outside the tensor cores. Those keep only about
+// 14 bits of an fp8 sum, and truncate any other. `done` is called as soon as the operands have been read.
+template <int COUNT, class Multiply, class Done>
+INLINE void add_promoted(Sum (&acc)[COUNT], Multiply multiply, Done done) {
+  Sum sums[COUNT];
+  wgmma_fence();
+  multiply(sums);
+  wgmma_commit();
+  wgmma_wait<0>();
+  pin_all(sums);
+  done();
+#pragma unroll
+  for (int i = 0; i < COUNT; i++) acc[i] += sums[i];
 }
 
 // Loads the source's rows from `row` on, for one tap. `start` is the `corner` of that row. `offset` is a view's device

@@ -18,6 +18,7 @@ from ..shared.planning import Arguments, DeviceFunction, Outputs, even_share
 from ..shared.structs import Pointer, Struct
 from ..shared.tile_scheduler import ClearCounters, can_schedule
 from . import tensor_maps
+from .gather import Gather
 from .load_modes import LoadMode, load_modes
 from .pipeline import BARRIERS_BYTES, MOST_STAGES, SWIZZLE_BYTES, PipelinePlan, overlapped
 
@@ -26,8 +27,6 @@ _COOPERATIVE += [(128, 192, 2), (128, 160, 2), (192, 192, 3), (192, 64, 3), (128
 _PINGPONG = [(192, 128), (128, 128), (64, 256), (256, 64), (128, 64), (64, 128), (64, 64)]
 _SINGLE = [(64, 128), (64, 64), (64, 32), (64, 16)]
 _SPLITS = (2, 4, 8)
-_FEWEST_STAGES = 3
-_MOST_ACCUMULATORS = {1: 192, 2: 192, 3: 128}  # by consumers
 _MOST_BUSY_TO_SCHEDULE = 1.25  # times the time of the memory
 _USABLE_BY_LARGE_CLUSTERS = 0.91  # of the SMs: a cluster cannot span two GPCs, so the rest wait for a second wave
 
@@ -49,6 +48,7 @@ class Store(IntEnum):
 @dataclass(frozen=True, slots=True)
 class Pointers(Struct):
     outputs: Outputs
+    x: Annotated[int, Pointer("const In", "a")]
     x_offset: Annotated[int, Pointer("const i64", "a_offset")]
     counters: Annotated[int, Pointer("u32", "workspace")]
 
@@ -64,7 +64,7 @@ class ForwardPlan(PipelinePlan):
 
     ops = ("fprop", "dgrad")
     source = Path(__file__).with_name("hopper.cu")
-    structs = (Pointers,)
+    structs = (Gather, Pointers)
 
     @classmethod
     def candidates(cls, problem: Problem, hardware: Hardware) -> Iterator[Self]:
@@ -101,7 +101,8 @@ class ForwardPlan(PipelinePlan):
     @property
     def variants(self) -> Sequence[Self]:
         """The same plan with the dynamic tile scheduler, if memory bandwidth is the limit."""
-        if not self.pingpong or self.phases > 1 or self.mode.reuse or not can_schedule(self.tiles, self.grid):
+        is_simple = self.pingpong and self.phases == 1 and not (self.mode.reuse or self.mode.gather)
+        if not is_simple or not can_schedule(self.tiles, self.grid):
             return ()
         pays = self._clocks[1] < _MOST_BUSY_TO_SCHEDULE * self.memory_clocks
         return [replace(self, dynamic=True)] * pays
@@ -144,7 +145,15 @@ class ForwardPlan(PipelinePlan):
 
     @property
     def promotes(self) -> bool:
-        return self.problem.dtype.startswith("fp8") and self.problem.terms > _MOST_FP8_TERMS
+        return super().promotes or (self.problem.dtype.startswith("fp8") and self.problem.terms > _MOST_FP8_TERMS)
+
+    @cached_property
+    def team(self) -> int:
+        return 128 if self.box_words(self.tile_m, 128) <= self.most_words else 256
+
+    @property
+    def gathered_words(self) -> int:
+        return self.box_words(self.tile_m, self.team)
 
     @property
     def accumulator_registers(self) -> int:
@@ -186,7 +195,7 @@ class ForwardPlan(PipelinePlan):
     def prefetches(self) -> bool:
         """Prefetching the next tile's rows pays if they serve many steps or tiles, and are few enough to stay in L2."""
         gemm = self.gemm
-        if self.dynamic or gemm.phases > 1 or gemm.is_planar or self.rounds < 3:
+        if self.dynamic or self.mode.gather or gemm.phases > 1 or gemm.is_planar or self.rounds < 3:
             return False
         overlaps = gemm.taps > 1 and all(axis.stride == 1 for axis in gemm.axes)
         is_shared = gemm.taps == 1 and self.tiles_across >= 4 * self.problem.groups
@@ -216,11 +225,11 @@ class ForwardPlan(PipelinePlan):
 
     @property
     def x_bytes(self) -> int:
-        return round_up(self.box_rows * self.mode.row_bytes, SWIZZLE_BYTES)
+        return self.gemm.parts * round_up(self.box_rows * self.mode.row_bytes, SWIZZLE_BYTES)
 
     @property
     def w_bytes(self) -> int:
-        return self.inner_taps * self.tile_n * self.mode.row_bytes
+        return self.gemm.parts * self.inner_taps * self.tile_n * self.mode.row_bytes
 
     @property
     def stage_bytes(self) -> int:
@@ -234,7 +243,9 @@ class ForwardPlan(PipelinePlan):
         room = self.buffer_bytes - self._resident_bytes - staging_bytes
         # Three tiles ahead is enough; short mainloops gain more from slots for their output.
         ahead = max(4, 3 * steps) * 128 // self.mode.row_bytes
-        return min(MOST_STAGES, room // self.stage_bytes, steps * self.rounds, ahead)
+        stages = min(MOST_STAGES, room // self.stage_bytes, steps * self.rounds, ahead)
+        needs_even = self.mode.gather and self.team == 128 and self.pingpong and not self.promotes  # see hopper.cu
+        return stages - stages % 2 * needs_even
 
     @cached_property
     def slots(self) -> int:
@@ -273,7 +284,7 @@ class ForwardPlan(PipelinePlan):
 
     def headers(self) -> dict[str, str]:
         problem, gemm = self.problem, self.gemm
-        values = self.values_of("phases", "slices", "promotes", "tiles", "grid", "store", "box_rows", "x_bytes")
+        values = self.values_of("phases", "slices", "tiles", "grid", "store", "box_rows", "x_bytes")
         values |= self.values_of("stage_bytes", "stages", "slots", "staging_at", "static_items", "prefetches")
         values |= {"counters": self.counters, "queue_at": self.barriers_at + BARRIERS_BYTES}
         values |= self.values_of("tile_m", "tile_n", "consumers", "pingpong", "resident", "split", "dynamic")
@@ -282,14 +293,15 @@ class ForwardPlan(PipelinePlan):
         values["y_moves"] = problem.view_of(gemm.out_tensor).device_offset
         cluster = f"__cluster_dims__({self.split})" if self.split > 1 else ""
         macros = {"CLUSTER_DIMS": cluster, "MERGED_PHASES": int(self.mode.merged)}
-        # ptxas fits each instruction into the registers at launch, and beside three consumers those are only 128.
-        halves_apart = 128 * self.mode.row_bytes if (self.consumers, self.tile_n) == (3, 256) else 0
-        instruction = wgmma.header(problem.dtype, self.tile_n, (gemm.is_planar, False), halves_apart)
-        return self.headers_with(self.accumulator_registers, values, macros, instruction)
+        halves_apart = 128 * self.mode.row_bytes if self.is_crowded and self.tile_n == 256 else 0
+        instruction = wgmma.header(gemm.dtype, self.tile_n, (gemm.is_planar, False), halves_apart)
+        return self.headers_with(values, macros, instruction)
 
     def arguments(self, operands: Operands) -> Arguments:
         gemm, row_bytes, moves = self.gemm, self.mode.row_bytes, bool(operands.a_offset)
-        if gemm.is_planar:
+        if gemm.is_gathered:
+            x = tensor_maps.UNUSED
+        elif gemm.is_planar:
             x = tensor_maps.planes(operands.a, row_bytes // 2)
         elif gemm.is_pointwise:
             x = tensor_maps.pixel_rows(operands.a, moves, self.box_rows, row_bytes)
@@ -298,7 +310,7 @@ class ForwardPlan(PipelinePlan):
         w = tensor_maps.filter_rows(operands.b, gemm, self.tile_n, row_bytes, self.inner_taps)
         y = tensor_maps.UNUSED
         if self.store is Store.BY_TMA:
-            y = tensor_maps.pixel_rows(operands.out, bool(operands.out_offset), 16)
+            y = tensor_maps.output_rows(operands.out, bool(operands.out_offset), 16)
         return [x, w, y, Pointers.pointing_to(operands)]
 
     def estimate_clocks(self) -> float:
@@ -312,11 +324,13 @@ class ForwardPlan(PipelinePlan):
     @cached_property
     def _clocks(self) -> tuple[float, float]:
         """An SM's time outside its loop over tiles, and inside it."""
-        multiply = self.tile_m / 64 * self.inner_taps * self.slices * self.wgmma_clocks(self.tile_n)
+        multiply = self.tile_m / 64 * self.inner_taps * self.slices * self.products * self.wgmma_clocks(self.tile_n)
         if self.tile_consumers == 1 and (self.promotes or self.tile_n < 64):  # nothing fills its waits
             multiply += self.costs.drain_clocks * (self.tile_m / 64 if self.promotes else 1)
-        rows = self.box_rows + self.inner_taps * self.tile_n / (self.rounds if self.resident else 1)
-        fetch = self.fetch_clocks(rows, self.mode.row_bytes, self.grid)
+        rows = self.w_bytes / self.mode.row_bytes / (self.rounds if self.resident else 1)
+        fetch = self.fetch_clocks(rows + self.box_rows * (not self.mode.gather), self.mode.row_bytes, self.grid)
+        if self.mode.gather:
+            fetch = overlapped(fetch, self.gather_clocks(self.gathered_words))
         steps = ceil(self.steps / self.split)
         refill = self.costs.fetch_latency_clocks / max(1, self.stages - 1) if self.stages < steps * self.rounds else 0
         loop = steps * overlapped(multiply, fetch, refill, self.costs.step_clocks)
@@ -338,15 +352,17 @@ def _is_sensible(plan: ForwardPlan, lone_consumer_rounds: float = 2) -> bool:
     sms = plan.hardware.sm_count
     if plan.tile_m >= 2 * max(plan.gemm.rows, 64) or plan.box_rows > tensor_maps.MOST_IM2COL_ROWS:
         return False
-    if plan.accumulator_registers > _MOST_ACCUMULATORS[plan.consumers]:
+    if plan.mode.gather and (plan.tile_m == 192 or plan.gathered_words > plan.most_words):
+        return False  # a team does not divide 192 rows, and the addresses then spill
+    if plan.accumulator_registers > (128 if plan.is_crowded or plan.mode.gather else 192):
         return False
-    if plan.consumers == 3 and 192 < plan.tile_n < 256:
+    if plan.is_crowded and 192 < plan.tile_n < 256:
         return False
-    if plan.accumulators_per_thread > 96 * (1 + (plan.consumers < 3) / 3) and plan.problem.uses("residual"):
+    if plan.accumulators_per_thread > (96 if plan.is_crowded else 128) and plan.problem.uses("residual"):
         return False  # no registers are left for the epilogue
     if plan.accumulators_per_thread > 128 and plan.store is Store.DIRECTLY:
         return False
-    if plan.stages < min(_FEWEST_STAGES, ceil(plan.steps / plan.split) * plan.rounds):
+    if plan.stages < min(plan.fewest_stages, ceil(plan.steps / plan.split) * plan.rounds):
         return False
     if plan.split > 1:
         return plan.phases == 1 and plan.steps >= 2 * plan.split and plan.grid <= sms

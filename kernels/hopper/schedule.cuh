@@ -1,11 +1,12 @@
 // The tile scheduler of hopper.cu. A block goes through a series of work items, each of which is one phase of one tile.
 #pragma once
-#include "pipeline.cuh"
+#include "gather.cuh"
 #include "../shared/tile_scheduler.cuh"
 
 constexpr int TILE_CONSUMERS = PINGPONG ? 1 : CONSUMERS;  // warpgroups that share one tile
 constexpr int BANDS = TILE_M / 64 / TILE_CONSUMERS;       // bands of 64 rows for each of them
-constexpr int W_BYTES = TILE_N * ROW_BYTES;               // the filters of one tap in one step
+constexpr int W_PART_BYTES = TILE_N * ROW_BYTES, X_PART_BYTES = X_BYTES / OPERAND_PARTS;
+constexpr int W_BYTES = OPERAND_PARTS * W_PART_BYTES;  // the filters of one tap in one step
 
 using Accumulators = Sum[BANDS][TILE_N / 2];
 

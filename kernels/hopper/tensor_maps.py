@@ -1,6 +1,7 @@
 """Tensor maps, which tell TMA how to cut a tensor into swizzled rows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
 from convprof.kernel import ELEMENTS, Tensor, TensorMapLayout, Unsupported, tensor_map
@@ -26,6 +27,11 @@ def _corners(axes: Sequence[Axis]) -> _Corners:
     return tuple(axis.origin for axis in axes)[::-1], tuple(upper[::-1])
 
 
+def output_rows(out: Tensor, moves: bool, rows: int) -> bytes:
+    """The map of `pixel_rows` for stores, which keep all of their bits."""
+    return pixel_rows(replace(out, dtype="fp32") if out.dtype == "tf32" else out, moves, rows)
+
+
 def pixel_rows(tensor: Tensor, moves: bool, rows: int, row_bytes: int = 128) -> bytes:
     """A tiled map over [channel, pixel, offset]. The last axis moves the whole tensor in steps of 16 bytes."""
     n, channels, *size = tensor.shape
@@ -40,9 +46,10 @@ def planes(tensor: Tensor, channels: int) -> bytes:
 
 
 def filter_rows(w: Tensor, gemm: Gemm, rows: int, row_bytes: int, taps: int) -> bytes:
-    """A tiled map over [channel, filter, tap]."""
+    """A tiled map over [channel, filter, tap]. Each bf16 part of a tap counts as a tap."""
     width, filters = gemm.source.width, gemm.problem.groups * gemm.phases * gemm.columns
-    return _tiled(w, (width, filters, gemm.taps), (gemm.taps * width, width), row_bytes, rows, taps)
+    all_taps, w = gemm.taps * gemm.parts, replace(w, dtype=gemm.dtype)
+    return _tiled(w, (width, filters, all_taps), (all_taps * width, width), row_bytes, rows, taps * gemm.parts)
 
 
 def im2col(tensor: Tensor, axes: Sequence[Axis], moves: bool, rows: int, row_bytes: int = 128) -> bytes:
@@ -73,7 +80,8 @@ def _encode(
 ) -> bytes:
     size = ELEMENTS[tensor.dtype].bytes
     strides_bytes = tuple(stride * size for stride in strides)
-    layout = TensorMapLayout(size, tuple(extents), strides_bytes, tuple(box), tuple(steps), row_bytes, corners)
+    shape = (size, tuple(extents), strides_bytes, tuple(box), tuple(steps), row_bytes, corners)
+    layout = TensorMapLayout(*shape, rounds_to_tf32=tensor.dtype == "tf32")
     try:
         return tensor_map(tensor.pointer, layout)
     except Unsupported as refusal:

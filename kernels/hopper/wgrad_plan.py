@@ -16,6 +16,7 @@ from ..shared.planning import Arguments, DeviceFunction, even_share
 from ..shared.split_k import Parts, WgradReducer
 from ..shared.structs import Pointer, Struct
 from . import tensor_maps
+from .gather import Gather
 from .load_modes import load_modes
 from .pipeline import MOST_STAGES, SWIZZLE_BYTES, PipelinePlan, overlapped
 
@@ -23,13 +24,16 @@ from .pipeline import MOST_STAGES, SWIZZLE_BYTES, PipelinePlan, overlapped
 _CONSUMER_LAYOUTS = [(64, 1, False), (64, 2, True), (64, 3, True), (128, 2, False), (192, 3, False), (256, 2, False)]
 _COLUMNS = (64, 128, 192, 256, 384)  # of a consumer, at most
 _MOST_ACCUMULATORS = {1: 128, 2: 192, 3: 96}
-_FEWEST_STAGES = 3
 _FEWEST_STEPS_TO_SPLIT = 4
 _LARGEST_PIXEL_BYTES_IN_DEEP_STEPS = 256
 
 
 @dataclass(frozen=True, slots=True)
 class Pointers(Struct):
+    x: Annotated[int, Pointer("const In", "a")]
+    dy: Annotated[int, Pointer("const In", "b")]
+    x_offset: Annotated[int, Pointer("const i64", "a_offset")]
+    dy_offset: Annotated[int, Pointer("const i64", "b_offset")]
     workspace: Annotated[int, Pointer("Sum", "workspace")]
     dw: Annotated[int, Pointer("Out", "out")]
 
@@ -43,13 +47,13 @@ class WgradPlan(PipelinePlan):
 
     ops = ("wgrad",)
     source = Path(__file__).with_name("wgrad.cu")
-    structs = (Parts, Pointers)
+    structs = (Gather, Parts, Pointers)
 
     @classmethod
     def candidates(cls, problem: Problem, hardware: Hardware) -> Iterator[Self]:
         for mode in load_modes(problem):
             probe = cls(problem, hardware, mode, 64, 64, 1)
-            if not mode.reuse or tensor_maps.fits_im2col(probe.gradient_axes):
+            if mode.gather or not mode.reuse or tensor_maps.fits_im2col(probe.gradient_axes[-problem.rank :]):
                 tiled = dict.fromkeys(probe._tilings())
                 yield from (each for plan in tiled if _is_sensible(plan) for each in plan._divided())
 
@@ -86,6 +90,10 @@ class WgradPlan(PipelinePlan):
         return self.tile_m * self.tile_n // (128 * self.consumers)
 
     @property
+    def accumulator_registers(self) -> int:
+        return self.accumulators_per_thread + self.promotes * self.piece_columns // 2
+
+    @property
     def box_columns(self) -> int:
         return self.inner_taps * self.mode.row_bytes // 2
 
@@ -102,9 +110,22 @@ class WgradPlan(PipelinePlan):
         """The columns of one wgmma instruction."""
         return self.box_columns if self.mode.reuse else self.tile_n // (self.consumers if self.across else 1)
 
-    @property
+    @cached_property
+    def dy_gather(self) -> Gather:
+        return Gather.of(self.problem, "y", self.gradient_axes)
+
+    def gathered_words(self, depth: int) -> int:
+        dy_words = self.tile_m // 64 * self.dy_gather.words(depth, 128, self.gemm.dtype, self.team)
+        return dy_words + self.boxes * self.box_words(depth, self.team)
+
+    @cached_property
     def depth(self) -> int:
         pixel_bytes = 2 * self.tile_m + self.boxes * self.mode.row_bytes
+        if self.mode.gather:
+            deepest = self.buffer_bytes // (self.fewest_stages * self.gemm.parts * pixel_bytes) - self.halo
+            return next(
+                (each for each in (128, 64) if each <= deepest and self.gathered_words(each) <= self.most_words), 32
+            )
         return 128 if pixel_bytes <= _LARGEST_PIXEL_BYTES_IN_DEEP_STEPS else 64
 
     @property
@@ -117,7 +138,7 @@ class WgradPlan(PipelinePlan):
 
     @property
     def stage_bytes(self) -> int:
-        return 2 * self.tile_m * self.depth + self.boxes * self.x_bytes
+        return self.gemm.parts * (2 * self.tile_m * self.depth + self.boxes * self.x_bytes)
 
     @property
     def stages(self) -> int:
@@ -139,15 +160,18 @@ class WgradPlan(PipelinePlan):
     def headers(self) -> dict[str, str]:
         values = self.values_of("boxes", "depth", "box_rows", "x_bytes", "stage_bytes", "stages", "tile_m", "across")
         values |= {"dy_width": self.gemm.gradient.width, "down_first": self.problem.c > self.problem.k}
-        macros: dict[str, object] = {"PARTS": self.parts.constant()}
-        instruction = wgmma.header(self.problem.dtype, self.piece_columns, (True, True))
-        return self.headers_with(self.accumulators_per_thread, values, macros, instruction)
+        macros: dict[str, object] = {"PARTS": self.parts.constant(), "DY_GATHER": self.dy_gather.constant()}
+        halves_apart = 256 // self.mode.row_bytes * self.x_bytes if self.is_crowded and self.piece_columns == 256 else 0
+        instruction = wgmma.header(self.gemm.dtype, self.piece_columns, (True, True), halves_apart)
+        return self.headers_with(values, macros, instruction)
 
     @property
     def gradient_axes(self) -> list[Axis]:
-        return [Axis(axis.out_size, axis.rows) for axis in self.gemm.axes[-self.problem.rank :]]
+        return [Axis(axis.out_size, axis.rows) for axis in self.gemm.axes]
 
     def arguments(self, operands: Operands) -> Arguments:
+        if self.mode.gather:
+            return [tensor_maps.UNUSED, tensor_maps.UNUSED, Pointers.pointing_to(operands)]
         if self.gemm.is_pointwise:
             x = tensor_maps.pixel_rows(operands.a, False, self.box_rows, self.mode.row_bytes)
         else:
@@ -174,18 +198,24 @@ class WgradPlan(PipelinePlan):
 
     def _step_clocks(self, blocks: int) -> float:
         columns = self.piece_columns
-        instructions = self.tile_m // 64 * self.tile_n // columns * self.depth // 16
+        instructions = self.tile_m // 64 * self.tile_n // columns * self.depth // 16 * self.products
         multiply = instructions * self.wgmma_clocks(columns)
         shared = (instructions * (64 + columns) * 32 + self.stage_bytes) / self.hardware.shared_rate
         fetch = self.fetch_clocks(self.tile_m // 64 * self.depth, 128, blocks)
         fetch += self.fetch_clocks(self.boxes * self.box_rows, self.mode.row_bytes, blocks)
         refill = self.costs.fetch_latency_clocks / (self.stages - 1)
+        if self.mode.gather:
+            return overlapped(max(multiply, shared), self.gather_clocks(self.gathered_words(self.depth)))
         return overlapped(
             max(multiply, shared), fetch * self.costs.wgrad_fetch_slowdown, refill, self.costs.step_clocks
         )
 
 
 def _is_sensible(plan: WgradPlan) -> bool:
-    fits = plan.accumulators_per_thread <= _MOST_ACCUMULATORS[plan.consumers] and plan.piece_columns <= 256
+    fits = plan.accumulator_registers <= _MOST_ACCUMULATORS[plan.consumers] and plan.piece_columns <= 256
+    if plan.mode.gather:
+        in_one_or_halves = plan.piece_columns <= 192 or (plan.piece_columns == 256 and not plan.mode.reuse)
+        fits &= plan.consumers <= 2 and plan.accumulator_registers <= 128 and in_one_or_halves
+        fits &= plan.gathered_words(plan.depth) <= plan.most_words
     is_filled = plan.tile_m < plan.gemm.columns + 64
-    return fits and is_filled and plan.stages >= _FEWEST_STAGES and plan.box_rows <= tensor_maps.MOST_IM2COL_ROWS
+    return fits and is_filled and plan.stages >= plan.fewest_stages and plan.box_rows <= tensor_maps.MOST_IM2COL_ROWS

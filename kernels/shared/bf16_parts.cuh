@@ -3,6 +3,7 @@
 #pragma once
 #include "../include/elements.cuh"
 
+#if __CUDA_ARCH__ >= 800
 // Splits two neighbours, largest part first. Each register holds that part of both.
 template <int PARTS> __device__ inline void split_pair(float low, float high, u32 (&parts)[PARTS]) {
   // Without saturation, the largest numbers would round to infinity.
@@ -13,6 +14,7 @@ template <int PARTS> __device__ inline void split_pair(float low, float high, u3
     parts[part] = pack<bf16>(low, high);
   }
 }
+#endif
 
 // Calls `multiply(part of a, part of b, is_first)` for each product that counts. Tensor cores truncate as they add, so
 // the smallest come first, and the caller must move the sum to ordinary registers before it grows long.

@@ -170,6 +170,8 @@ class Gemm:
     tile_width: int = 0  # of a tile that is a box of pixels, and not a run of rows
     merges_phases: bool = False  # they lie side by side in the columns, and each takes every tap
     is_planar: bool = False  # a channels-first source is read in place, with its pixels as one axis
+    is_gathered: bool = False  # the kernel reads inputs of any layout in place
+    parts: int = 1  # an input's element is given as the sum of so many of `dtype`; see bf16_parts.cuh
 
     @cached_property
     def window(self) -> tuple[Axis, ...]:
@@ -199,7 +201,7 @@ class Gemm:
     def gradient(self) -> Rows:
         """dy, for wgrad: a matrix."""
         rows = self._rows("y", [Axis(axis.out_size, axis.out_size) for axis in self.window])
-        return rows if rows.is_matrix else replace(rows, is_copied=True)
+        return rows if rows.is_matrix or self.is_gathered else replace(rows, is_copied=True)
 
     def _rows(self, tensor: str, axes: Sequence[Axis]) -> Rows:
         problem, size = self.problem, ELEMENTS[self.dtype].bytes
@@ -209,7 +211,8 @@ class Gemm:
         as_it_is = width == channels and self.dtype == problem.dtype and all(axis.is_plain for axis in axes)
         is_fit = self.is_planar or (problem.channels_last and alignment(problem, tensor) * size % VECTOR_BYTES == 0)
         moves = self.copies_moving and problem.view_of(tensor).device_offset
-        return Rows(problem, tensor, tuple(axes), pitch, width, self.dtype, moves or not (as_it_is and is_fit))
+        is_copied = not self.is_gathered and (moves or not (as_it_is and is_fit))
+        return Rows(problem, tensor, tuple(axes), pitch, width, self.dtype, is_copied)
 
     @property
     def out_tensor(self) -> str:
@@ -239,17 +242,21 @@ class Gemm:
     @cached_property
     def is_pointwise(self) -> bool:
         """Then the source is already the matrix."""
-        return self.source.is_matrix and all(axis.is_plain for axis in self.axes)
+        return not self.is_gathered and self.source.is_matrix and all(axis.is_plain for axis in self.axes)
 
     @cached_property
     def filter_bytes(self) -> int:
-        """Of the filters as [group, phase, column, tap, width]; 0 if that is how the caller has them."""
+        """Of the filters as [group, phase, column, tap, part, width]; 0 if that is how the caller has them."""
         p, source = self.problem, self.source
         is_dense = source.pitch == source.channels and source.width * self.taps == source.channels * p.taps
         is_in_order = p.op == "fprop" and (p.channels_last or p.taps == 1) and self.dtype == p.dtype
         if p.op == "wgrad" or (is_dense and is_in_order):
             return 0
-        return p.groups * self.phases * self.columns * self.taps * source.width * ELEMENTS[self.dtype].bytes
+        return self.filter_elements * self.parts * ELEMENTS[self.dtype].bytes
+
+    @property
+    def filter_elements(self) -> int:
+        return self.problem.groups * self.phases * self.columns * self.taps * self.source.width
 
     @cached_property
     def run(self) -> int:
@@ -279,7 +286,7 @@ class Gemm:
             return "padded axes shorter than 2^31"
         if any(rows.copy_bytes // p.n > 4 * _MOST_INDICES for rows in tensors):
             return "a copy of one image to be under 8 GiB"
-        if max(self.filter_bytes, p.groups * self.columns * self.taps * self.source.width) > _MOST_INDICES // 4:
+        if self.filter_elements > _MOST_INDICES // 4:
             return "smaller filters"
         return None
 

@@ -34,6 +34,10 @@ class HopperCosts:
     cluster_split_clocks: float = 900
     copy_rate: float = 700  # of packing an input into the workspace
     launch_clocks: float = 4000
+    gather_latency_clocks: float = 900
+    word_clocks: float = 12  # for each register that a gathering thread fills
+    split_clocks: float = 5  # for each further bf16 part of it
+    scattered_slowdown: float = 2.5  # if the lanes' elements are not neighbours
     scheduler_loss: float = 0.7  # of a round, with the tile scheduler
     scheduler_gain: float = 0.97  # the share of the memory's time that is then left
     wgrad_fetch_slowdown: float = 1.2

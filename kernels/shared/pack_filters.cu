@@ -1,9 +1,21 @@
 // Reorders the filters for the GEMM, with zeros for padding and for the taps that a phase lacks. Each thread writes one
-// element.
+// element, or its PARTS bf16 parts.
 #include "constants.cuh"
+#include "bf16_parts.cuh"
 #include "filters.cuh"
 
 struct FilterPointers { FIELDS(FilterPointers) };
+
+template <int COUNT, class To, class From> INLINE void store(To* to, int part_stride, From value) {
+  if constexpr (COUNT == 1) {
+    *to = convert<To>(value);
+  } else {
+    u32 parts[COUNT];
+    split_pair(value, 0, parts);
+#pragma unroll
+    for (int part = 0; part < COUNT; part++) to[part * part_stride] = To{u16(parts[part])};
+  }
+}
 
 extern "C" __global__ void pack_filters(const Filters f, const FilterPointers pointers) {
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
@@ -12,5 +24,6 @@ extern "C" __global__ void pack_filters(const Filters f, const FilterPointers po
   const int element = f.width.peel(rest), tap = f.taps.peel(rest), column = f.columns.peel(rest);
   const int phase = f.phases.peel(rest);
   const i64 offset = f.offset(rest, phase, column, tap, element);
-  pointers.to[index] = offset < 0 ? TO{} : convert<TO>(pointers.source[offset]);
+  store<PARTS>(pointers.to + (index - element) * PARTS + element, f.width.value,
+               offset < 0 ? FROM{} : pointers.source[offset]);
 }

@@ -152,7 +152,7 @@ class FilterPointers(Struct):
 
 @dataclass(frozen=True)
 class PackFilters(DeviceFunction):
-    """Reorders the filters into the prepared buffer, as [group, phase, column, tap, width]."""
+    """Reorders the filters into the prepared buffer, as [group, phase, column, tap, part, width]."""
 
     gemm: Gemm
 
@@ -167,18 +167,15 @@ class PackFilters(DeviceFunction):
         return self.gemm.filter_bytes
 
     @property
-    def _count(self) -> int:
-        return self.prepared_bytes // ELEMENTS[self.gemm.dtype].bytes
-
-    @property
     def grid(self) -> int:
-        return ceil(self._count / _THREADS)
+        return ceil(self.gemm.filter_elements / _THREADS)
 
     def headers(self) -> dict[str, str]:
-        return {"constants.cuh": constants({}, {"FROM": self.gemm.problem.dtype, "TO": self.gemm.dtype})}
+        types = {"FROM": self.gemm.problem.dtype, "TO": self.gemm.dtype}
+        return {"constants.cuh": constants({"parts": self.gemm.parts}, types)}
 
     def arguments(self, operands: Operands) -> Arguments:
-        return [self.gemm.filters, FilterPointers.pointing_to(operands, count=self._count)]
+        return [self.gemm.filters, FilterPointers.pointing_to(operands, count=self.gemm.filter_elements)]
 
     def passed_on(self, operands: Operands) -> Operands:
         return replace(operands, b=replace(operands.b, pointer=operands.prepared))

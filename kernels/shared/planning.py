@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from functools import cached_property, lru_cache
+from itertools import islice
 from math import ceil
 from operator import itemgetter
 from pathlib import Path
@@ -34,12 +35,16 @@ from convprof.kernel import (
 from .boxes import Box
 from .gemm import Filters, GemmShape
 from .hardware import Hardware
+from .patches import operands_for
 from .structs import Pointer, Struct, structs_header
 
 Arguments = Sequence[Struct | bytes]
 
 _OPTIONS = ("-default-device",)  # NVRTC otherwise takes a generic lambda for host code
 _REPEAT_PENALTY = 1.03
+# A quick search has a plan with each of these, if there is one. Those who allow no workspace need the first two, and
+# the models compare plans better than they compare ways of loading.
+_ALWAYS_TRIED = (("dynamic", False), ("gather", True), ("gather", False))
 
 
 @dataclass(frozen=True, slots=True)
@@ -214,6 +219,7 @@ class _Call:
     """The state of a `Built`."""
 
     hardware: Hardware
+    restated: Problem | None
     prepare: Sequence[tuple[DeviceFunction, Binary]]
     launch: Sequence[tuple[DeviceFunction, Binary]]
 
@@ -228,12 +234,14 @@ class Family:
     quick_configs: int
     most_configs: int | None = None
     most_of_each_method: int = 0  # that are offered even if they are not among those, so that `--config` can pin one
+    restate: Callable[[Problem], Problem] = lambda problem: problem  # as an easier one that has the same memory
 
     @cached_property
     def configs(self) -> Callable[[Problem, Target], Sequence[Config] | str]:
         return lru_cache(maxsize=64)(self._configs)
 
     def _configs(self, problem: Problem, target: Target) -> Sequence[Config] | str:
+        problem = self.restate(problem)
         if refusal := self.refusal(problem, target):
             return refusal
         return [plan.config for plan in self.ranked(problem, Hardware.of(target))] or self.if_nothing_fits
@@ -243,6 +251,7 @@ class Family:
         methods = [method for method in self.methods if problem.op in method.ops]
         scored = _scored(plan for method in methods for plan in method.candidates(problem, hardware))
         best = dict(scored[: self.most_configs])
+        best |= (scored[index] for index in _always_tried([plan for plan, _ in scored]))
         for method in methods:
             best |= [each for each in scored if type(each[0]) is method][: self.most_of_each_method]
         best |= {variant: variant.estimate_clocks() for plan in best for variant in plan.variants}
@@ -250,18 +259,16 @@ class Family:
         for method in methods:
             own = [plan for plan in plans if type(plan) is method]
             plans += [plan for plan in method.pinnable(problem, hardware, own) if plan not in best]
-        # For those who allow no workspace, a quick search always has a plan without the tile scheduler's counters.
-        static = next((index for index, plan in enumerate(plans) if not plan.config.get("dynamic")), 0)
-        if static >= self.quick_configs:
-            plans.insert(self.quick_configs - 1, plans.pop(static))
-        return plans
+        needed = _always_tried(plans)
+        quick = sorted(range(len(plans)), key=lambda index: index not in needed)[: self.quick_configs]
+        return [plans[index] for index in sorted(range(len(plans)), key=lambda index: index not in quick)]
 
     def plan(self, problem: Problem, hardware: Hardware, config: Config) -> Plan:
         method = next(method for method in self.methods if method.serves(problem, config))
         return method.from_config(problem, hardware, config)
 
     def build(self, problem: Problem, config: Config, target: Target) -> Built:
-        plan = self.plan(problem, Hardware.of(target), config)
+        plan = self.plan(self.restate(problem), Hardware.of(target), config)
         prepare, launch = (
             [(each, _compile(each, target)) for each in functions]
             for functions in (plan.preparing, (*plan.before, plan, *plan.after))
@@ -269,7 +276,7 @@ class Family:
         binaries = dict.fromkeys(binary for _, binary in (launch[len(plan.before)], *launch, *prepare))
         workspace_bytes = sum(each.workspace_bytes for each, _ in launch)
         prepared_bytes = sum(each.prepared_bytes for each, _ in prepare)
-        call = _Call(plan.hardware, prepare, launch)
+        call = _Call(plan.hardware, None if plan.problem == problem else plan.problem, prepare, launch)
         return build_scaled(
             Built(call, [*binaries], workspace_bytes, prepared_bytes, plan.shared_bytes), problem, target
         )
@@ -278,6 +285,7 @@ class Family:
     @bind_scaled
     def bind(built: Built, operands: Operands) -> Bound:
         call: _Call = built.state
+        operands = operands_for(call.restated, operands) if call.restated else operands
         prepare: list[Launch] = []
         launch: list[Launch] = []
         for functions, launches in ((call.prepare, prepare), (call.launch, launch)):
@@ -292,6 +300,15 @@ class Family:
 def _compile(function: DeviceFunction, target: Target) -> Binary:
     headers = {"structs.cuh": structs_header([*_SHARED_STRUCTS, *function.structs]), **function.headers()}
     return compile_cuda(function.source, target, headers=headers, options=_OPTIONS)
+
+
+def _always_tried(plans: Sequence[Plan]) -> set[int]:
+    """Where the first plan with each of `_ALWAYS_TRIED` is."""
+    found: set[int] = set()
+    for key, value in _ALWAYS_TRIED:
+        if plans and key in plans[0].config:
+            found.update(islice((index for index, plan in enumerate(plans) if plan.config.get(key) == value), 1))
+    return found
 
 
 def _scored(plans: Iterable[Plan]) -> list[tuple[Plan, float]]:

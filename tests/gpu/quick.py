@@ -19,7 +19,7 @@ _DEPTHWISE = "n=3 c=24 groups=depthwise size=19x21 filter=5 pad=2 layout=nhwc,nc
 RUNS = {
     "hopper": (
         "hopper",
-        {"reuse": "false"},
+        {"reuse": "false", "gather": "false"},
         [
             f"{_DENSE} op=all",
             f"{_DENSE} stride=2 op=dgrad",
@@ -29,6 +29,11 @@ RUNS = {
         ],
     ),
     "hopper-reuse": ("hopper", {"reuse": "true"}, ["n=24 c=72 size=15x13 k=88 filter=3 pad=1 op=fprop,wgrad"]),
+    "hopper-gather": (
+        "hopper",
+        {"gather": "true"},
+        [f"{_DENSE} dtype=fp32 op=all", f"{_DENSE} layout=nchw dtype=tf32,fp16 op=fprop,wgrad", f"{_STEM} dtype=fp32"],
+    ),
     "hopper-split": ("hopper", {"split": "2"}, ["n=1 c=256 size=7 k=64 filter=3 pad=1"]),
     "hopper-dynamic": ("hopper", {"dynamic": "true"}, [_MANY_TILES]),
     "mma": ("mma", {}, [f"{_DENSE} op=all", "n=2 c=5 size=11 k=7 filter=3 dtype=tf32 op=fprop,wgrad"]),

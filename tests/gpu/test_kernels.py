@@ -104,6 +104,49 @@ def test_hopper_takes_random_problems_of_every_rank_type_and_layout(run_cases, h
         assert len({config[key] for config in passed}) > 1
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "tf32", "bf16"])
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+def test_hopper_gathers_random_problems_in_place(run_cases, hopper, op, dtype):
+    problems = wide_problems(12, 10, images=(1, 3, 40, 150), op=op, dtype=dtype)
+    result = run_cases(*problems, "--kernel", "hopper", "--config", "gather=true", "--check-only")
+    assert failures(result) == []
+    passed = [case for case in result.cases if case["status"] == "ok"]
+    assert {case["layout"][1] == "c" for case in passed} == {True, False}
+    assert op == "wgrad" or not any(case.get("workspace_bytes") for case in passed)
+
+
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+def test_hopper_is_as_accurate_as_direct_in_fp32_and_unbiased_in_tf32(run_cases, hopper, op):
+    shapes = [
+        "n=2 c=16 size=6 k=16 filter=1",
+        "n=8 c=64 size=28 k=64 filter=1",
+        "n=8 c=256 size=14 k=256 filter=3 pad=1",
+    ]
+    problems = [f"{shape} op={op} dtype=fp32,tf32 layout=nhwc,nchw" for shape in shapes]
+    cases = run_cases(*problems, "--kernel", "hopper", "--kernel", "direct", "--check-only").cases
+    direct = {case["id"]: case["relative_error"] for case in cases if case["kernel"] == "direct"}
+    for case in (case for case in cases if case["kernel"] == "hopper"):
+        assert case["status"] == "ok", case["reason"]
+        if case["dtype"] == "fp32":
+            assert case["relative_error"] <= 2 * direct[case["id"]], case
+        else:
+            assert (case["relative_error"] < 4e-4, abs(case["error_bias"]) < 1e-4) == (True, True), case
+
+
+PATCHES = [
+    "n=70 c=3 size=2x8x8 k=72 filter=2x8x8 stride=2x8x8 layout=ncdhw,ndhwc op=all",
+    "n=70 c=32 groups=2 size=3x2 k=48 filter=3x2 layout=nchw,nhwc op=all",
+    "n=5 c=3 size=32x48 k=40 filter=8 stride=8 op=all",
+    "n=5 c=5 size=9x4 k=40 filter=3x4 stride=3x1 dtype=fp32 filter_scale=true epilogue={bias:true,beta:1}",
+    "n=9 c=8 size=1 k=16 filter=4 transposed=true layout=nchw epilogue.bias=true",
+]
+
+
+def test_hopper_takes_patch_embeddings(run_cases, hopper):
+    result = run_cases(*PATCHES, "--kernel", "hopper", "--tune", "off", "--check-only")
+    assert (troubles(result), result.exit_code) == ([], 0)
+
+
 @pytest.mark.parametrize("shapes", ["compiled", "runtime"])
 @pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
 def test_mma_takes_random_problems(run_cases, op, shapes):

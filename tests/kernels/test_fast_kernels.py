@@ -1,5 +1,6 @@
 """What can be known of the fast CUDA kernels without a GPU. tests/gpu checks their answers."""
 
+import random
 import shutil
 import struct
 from contextlib import nullcontext
@@ -14,6 +15,7 @@ from convprof.kernel.catalog import select
 from convprof.kernel.loading import load
 from convprof.problems.sources import load_problems
 from kernels.shared.gemm import Gemm
+from kernels.shared.patches import with_patches_as_channels
 from kernels.shared.structs import Divisor, Strides, structs_header
 from tests.random_problems import depthwise_problems, grouped_problems, random_problems, wide_problems
 from tests.sample_kernels import ROOT
@@ -73,8 +75,8 @@ def test_run_time_shapes_need_one_binary(cli, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("kernel", "problem", "arch", "reason"),
     [
-        ("hopper", "dtype=fp32", "sm_90a", "direct takes this problem"),
-        ("hopper", "dtype=tf32 op=wgrad", "sm_90a", "mma takes this problem"),
+        ("hopper", "dtype=fp64", "sm_90a", "direct takes this problem"),
+        ("hopper", "dtype=int8 op=wgrad", "sm_90a", "mma takes this problem"),
         ("mma", "dtype=fp16", "sm_75", "sm_80 or later"),
         ("mma", "groups=16 n=1000000", "sm_80", "too large a copy"),
         ("grouped", "groups=4 dtype=tf32", "sm_80", "mma takes this problem"),
@@ -106,6 +108,42 @@ def test_the_phases_of_a_dgrad_hold_each_product_once(problem):
                 found[place] += 1
         assert (found == wanted).all()
     assert prod(axis.phases for axis in window) == (prod(plain.stride) if plain.op == "dgrad" else 1)
+
+
+def products_of(problem):
+    """The places in x, w and y of each product."""
+    per_group, filters = problem.c // problem.groups, problem.k // problem.groups
+    found = set()
+    for n, k, c, pixel, tap in product(
+        *map(range, (problem.n, problem.k, per_group)), np.ndindex(problem.out_size), np.ndindex(problem.filter)
+    ):
+        at = np.multiply(pixel, problem.stride) + np.multiply(tap, problem.dilation) - np.array(problem.pad)[:, 0]
+        if ((at >= 0) & (at < problem.size)).all():
+            indices = {"x": (n, k // filters * per_group + c, *at), "w": (k, c, *tap), "y": (n, k, *pixel)}
+            found.add(tuple(np.dot(index, problem.strides(name)) for name, index in indices.items()))
+    return found
+
+
+def test_a_restated_patch_embedding_has_the_same_products():
+    rng, restated = random.Random(0), 0
+    for _ in range(150):
+        taps = [rng.randint(1, 3), rng.randint(1, 3)]
+        size = [each * rng.choice([1, 1, 2]) + rng.choice([0] * 5 + [2]) for each in taps]
+        stride = [rng.choice([each, each, 1]) for each in taps]
+        fields = f"size={size[0]}x{size[1]} filter={taps[0]}x{taps[1]} stride={stride[0]}x{stride[1]}"
+        fields += f" groups={rng.choice([1, 1, 2])} layout={rng.choice(['nhwc', 'nchw'])} pad={rng.choice('00001')}x0"
+        (problem,) = load_problems([f"n=2 c=2 k=2 {fields}"])
+        easier = with_patches_as_channels(problem)
+        restated += easier.taps < problem.taps
+        assert products_of(easier) == products_of(problem), fields
+    assert restated > 30
+
+
+@pytest.mark.parametrize("fields", ["dtype=fp32", "dtype=fp32 layout=nchw", "dtype=tf32 layout=nchw"])
+def test_hopper_reads_wide_types_with_no_copy(cli, fields):
+    result = build(cli, f"n=64 c=256 size=28 k=64 filter=1 op=all {fields}", "--kernel", "hopper")
+    assert {row["function"] for row in result.rows} >= {"hopper_fprop", "hopper_dgrad", "hopper_wgrad"}
+    assert "pack_rows" not in {row["function"] for row in result.rows}
 
 
 @pytest.mark.parametrize(("extra", "compiles"), [("", True), ("int stray;", False)])
