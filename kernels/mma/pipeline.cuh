@@ -54,7 +54,11 @@ template <class Loader> INLINE void mainloop(Loader& loader, char* memory, int s
       loader.read(fragments[(slice + 1) % 2], reading, (slice + 1) % SLICES);
       if (slice == 0) loader.fetch_a(writing);
       if (slice == SLICES / 2 - 1) loader.fetch_b(writing), loader.advance(), commit_copies();
-      const Fragments& now = fragments[slice % 2];
+      Fragments& now = fragments[slice % 2];
+#pragma unroll
+      for (auto& fragment : now.a) round_fragment<Fed>(fragment);
+#pragma unroll
+      for (auto& fragment : now.b) round_fragment<Fed>(fragment);
 #pragma unroll
       for (int i = 0; i < WARP_N / 8; i++)
 #pragma unroll

@@ -27,7 +27,26 @@ template <bool TRANSPOSED = false> __device__ inline void load_matrices(u32 (&to
 #undef LOAD
 }
 
-// Adds [16 rows × 32 bytes] times [32 bytes × 8 columns] to four accumulators. tf32 drops its inputs' last 13 bits.
+// Rounds to nearest. Ties go to even, except before sm_90, where they go away from zero.
+__device__ inline u32 round_to_tf32(float value) {
+  u32 bits;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#endif
+  return bits;
+}
+
+// Rounds a fragment if its type is tf32, and leaves any other as it is.
+template <class T> __device__ inline void round_fragment(u32 (&fragment)[4]) {
+  if constexpr (is_same<T, tf32>)
+#pragma unroll
+    for (u32& each : fragment) each = round_to_tf32(__uint_as_float(each));
+}
+
+// Adds [16 rows × 32 bytes] times [32 bytes × 8 columns] to four accumulators. It ignores the last 13 bits of a tf32
+// operand, which would bias every product toward zero, so round the operands first.
 template <class T, class S> __device__ inline void mma(S* acc, const u32 (&a)[4], u32 b0, u32 b1) {
 #define MMA(types, kind)                                                                           \
   asm("mma.sync.aligned." types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -63,6 +82,12 @@ template <int BYTES> __device__ inline void load_shared_if(u32 (&to)[4], bool ex
   else if constexpr (BYTES == 8) LOAD("v2.u32", "{%0, %1}");
   else LOAD("v4.u32", "{%0, %1, %2, %3}");
 #undef LOAD
+}
+
+__device__ inline float load_shared(u32 from) {
+  float value;
+  asm volatile("ld.shared.f32 %0, [%1];" : "=f"(value) : "r"(from) : "memory");
+  return value;
 }
 
 // Loads two matrices, from the addresses of the first 16 lanes.

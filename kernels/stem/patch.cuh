@@ -31,6 +31,11 @@ template <int WIDTH> struct BoxRows {
 
 INLINE int patch_bytes(int d, int h, int w) { return ((d * PATCH_H + h) * PATCH_W + w) * WORDS * 4; }
 
+template <class T> INLINE Fed fed(T value) {
+  if constexpr (is_same<T, tf32>) return convert<Fed>(__uint_as_float(round_to_tf32(value)));
+  else return convert<Fed>(value);
+}
+
 // Holds a thread's pixels of a patch, from `first` on, so that their loads are all in flight together. It is not
 // `load_box` of ../shared/box.cuh, which can neither convert and pad pixels nor keep them in registers across a tile.
 struct PatchLoader {
@@ -63,7 +68,7 @@ struct PatchLoader {
       for (int c = 0; c < WORDS * PER_WORD; c += AT_A_TIME) {
         Vector<Fed, AT_A_TIME> words = {};
 #pragma unroll
-        for (int e = 0; e < AT_A_TIME && c + e < CHANNELS; e++) words.at[e] = convert<Fed>(values[i][c + e]);
+        for (int e = 0; e < AT_A_TIME && c + e < CHANNELS; e++) words.at[e] = fed(values[i][c + e]);
         *reinterpret_cast<decltype(words)*>(patch + (first + i * THREADS) * WORDS * 4 + c * sizeof(Fed)) = words;
       }
     }

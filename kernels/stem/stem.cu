@@ -49,6 +49,7 @@ INLINE void multiply(const Shape& shape, const char* memory, int column, Sum (&a
     for (int i = 0; i < TILE_N / 16; i++) {
       u32 b[4];
       load_matrices(b, filters + i * 16 * FILTER_PITCH + slice * 32);
+      round_fragment<Fed>(b);
 #pragma unroll
       for (int j = 0; j < 2 * BANDS; j++)
         mma<Fed>(&acc[j % BANDS][8 * i + j / BANDS * 4], a[j % BANDS], b[j / BANDS * 2], b[j / BANDS * 2 + 1]);
