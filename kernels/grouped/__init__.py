@@ -5,7 +5,7 @@ from convprof.kernel import Problem, Target
 from ..shared.gemm import unmet_tensor_core_need
 from ..shared.planning import Family
 from .plans import ForwardPlan, WgradPlan
-from .tiles import gemm_of, group_sides
+from .tiles import FORMATS, gemm_of, group_sides
 
 DEVICE = "cuda"
 FEATURES = ("epilogue", "view", "filter_scale")
@@ -20,15 +20,17 @@ _MOST_CHANNELS = 32
 def _refusal(problem: Problem, target: Target) -> str | None:
     if problem.groups in (1, problem.c) or max(group_sides(problem)) > _MOST_CHANNELS:
         return f"takes only groups of 2 to {_MOST_CHANNELS} channels"
-    if need := unmet_tensor_core_need(problem, target) or gemm_of(problem).unmet_limit():
-        return f"needs {need}; direct takes this problem"
+    if limit := gemm_of(problem).unmet_limit():
+        return f"needs {limit}; direct takes this problem"
+    if need := unmet_tensor_core_need(problem, target, splits_fp32=True):
+        return f"needs {need}; simt takes this problem"
     if gemm_of(problem).has_oversized_copy:
-        return "needs too large a copy of its input; direct takes this problem"
-    if problem.dtype not in ("fp16", "bf16"):
-        return f"needs fp16 or bf16 (got {problem.dtype}); mma takes this problem"
+        return "needs too large a copy of its input; simt takes this problem"
+    if problem.dtype not in FORMATS:
+        return f"needs inputs of one of {', '.join(FORMATS)} (got {problem.dtype}); mma takes this problem"
     return None
 
 
-_TOO_LARGE = "needs its filters and a patch to fit in shared memory; mma takes this problem"
+_TOO_LARGE = "needs its filters and a patch to fit in shared memory; mma or simt takes this problem"
 FAMILY = Family((ForwardPlan, WgradPlan), _refusal, _TOO_LARGE, QUICK_CONFIGS, most_configs=24)
 configs, build, bind = FAMILY.configs, FAMILY.build, FAMILY.bind

@@ -6,12 +6,15 @@
 
 constexpr int UNITS = SLAB / (8 * MMAS_N);
 constexpr int ROW_VECTORS = TAPS_W * VECTORS, K_STEPS = ceil_div(ROW_VECTORS, 2);  // for each filter row
-constexpr int SLAB_FRAGMENTS = UNITS * TAPS_D * TAPS_H * K_STEPS * MMAS_N * 32;  // [unit, depth, row, K step, n, lane]
+// The filters are pairs of registers, in the order [unit, depth, row, K step, n, part, lane].
+constexpr int SLAB_FRAGMENTS = UNITS * TAPS_D * TAPS_H * K_STEPS * MMAS_N * PARTS * 32;
+// A wide type's steps are so long that, unrolled, they would overflow the instruction cache.
+constexpr int LOOPED_STEPS = IS_WIDE ? ROW_VECTORS / 2 : 0;
 static_assert(SLAB % (8 * MMAS_N) == 0, "units must divide the slab");
 static_assert(16 * WARPS >= SUBTILES, "the warps must cover the tile");
 static_assert(!IS_EVEN || (SLAB % GROUP_COLUMNS == 0 && SLAB / GROUP_COLUMNS * GROUP_CHANNELS % 8 == 0),
               "even slabs must hold whole groups and whole vectors");
-static_assert(2 * TILE_IMAGES * PATCH_STRIDES.n <= FILTERS_AT && FILTERS_AT % 16 == 0,
+static_assert(IN_BYTES * TILE_IMAGES * PATCH_STRIDES.n <= FILTERS_AT && FILTERS_AT % 16 == 0,
               "aligned filters must follow the patch");
 static_assert(FILTERS_AT + 8 * SLAB_FRAGMENTS <= SHARED_BYTES, "the filters must fit in shared memory");
 static_assert(WARPS * SLOT_COLUMNS * COLUMN_PITCH<16> <= SHARED_BYTES, "the epilogue must fit in shared memory");
@@ -33,19 +36,48 @@ struct TileRows {
   }
 };
 
-// Writes the filters as mma fragments, for each phase and slab.
-extern "C" __global__ void grouped_filters(const FilterPointers pointers) {
+// Gives the weight at an index of [phase, slab, unit, depth, row, K step, n, lane, vector, channel].
+INLINE In weight_at(const In* filters, u32 index) {
   constexpr Filters f = FILTERS;
-  const u32 index = blockIdx.x * blockDim.x + threadIdx.x, lane = index / 4 % 32, n = index / 128 % MMAS_N;
+  const u32 lane = index / 4 % 32, n = index / 128 % MMAS_N;
   const u32 vector = index / (128 * MMAS_N) % K_STEPS * 2 + index / 2 % 2,
             row = index / (128 * MMAS_N * K_STEPS) % (TAPS_D * TAPS_H);
   const u32 unit = index / (128 * MMAS_N * K_STEPS * TAPS_D * TAPS_H), tap = row * TAPS_W + vector / VECTORS;
   const int first = unit % (SLABS * UNITS) * 8 * MMAS_N, column = first + 8 * n + lane / 4,
             group = column / GROUP_COLUMNS;
-  const u32 channel = (first_vector(first) + vector % VECTORS) * 8 + lane % 4 * 2 + index % 2 - group * GROUP_CHANNELS;
+  const u32 vector_start = (first_vector(first) + vector % VECTORS) * 8;
+  const u32 channel = (IS_WIDE ? vector_start + lane % 4 + index % 2 * 4 : vector_start + lane % 4 * 2 + index % 2) -
+                      group * GROUP_CHANNELS;
   const bool exists = vector < ROW_VECTORS && group < f.groups && channel < GROUP_CHANNELS;
   const i64 offset = exists ? f.offset(group, unit / (SLABS * UNITS), column % GROUP_COLUMNS, tap, channel) : -1;
-  pointers.fragments[index] = offset < 0 ? In{} : pointers.filters[offset];
+  return offset < 0 ? In{} : filters[offset];
+}
+
+// Writes the filters as mma fragments. A thread takes one 16-bit weight, or a pair of wide ones.
+extern "C" __global__ void grouped_filters(const FilterPointers pointers) {
+  const u32 index = blockIdx.x * blockDim.x + threadIdx.x;
+  if constexpr (IS_WIDE) {
+    u32 parts[PARTS];
+    // In tf32, each part is a vector.
+    const u32 first = IS_TF32 ? index / 2 * 4 + index % 2 : 2 * index, second = first + (IS_TF32 ? 2 : 1);
+    parts_of(widen(weight_at(pointers.filters, first)), widen(weight_at(pointers.filters, second)), parts);
+#pragma unroll
+    for (int part = 0; part < PARTS; part++)
+      reinterpret_cast<u32*>(pointers.fragments)[(index / 64 * PARTS + part) * 64 + index % 64] = parts[part];
+  } else {
+    pointers.fragments[index] = weight_at(pointers.filters, index);
+  }
+}
+
+// Reads a wide type's vector for 16 subtiles, as one half of a K step. ldmatrix gives a lane two channels that are 4
+// apart, and the filters are laid out to match. In tf32 that is the operand of one mma as it stands.
+INLINE void read_vector(Fragment& to, int half, u32 address) {
+  u32 words[4];
+  load_matrices(IS_TF32 ? to.at[half] : words, address + threadIdx.x % 32 / 16 * 16);
+  if constexpr (IS_TF32) round_fragment<tf32>(to.at[half]);
+  else
+#pragma unroll
+    for (int i = 0; i < 2; i++) to.set(2 * half + i, __uint_as_float(words[i]), __uint_as_float(words[i + 2]));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
@@ -62,40 +94,52 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
                            start_of(corner(p.axes, first), 8 * first_vector(column)));
   for (int i = threadIdx.x; i < SLAB_FRAGMENTS / 2; i += THREADS)
     copy_async(shared_address(smem) + FILTERS_AT + 16 * i,
-               pointers.filters + (phase * SLABS + slab) * SLAB_FRAGMENTS * 4 + 8 * i, true);
+               pointers.filters + (phase * SLABS + slab) * SLAB_FRAGMENTS * (8 / IN_BYTES) + 16 / IN_BYTES * i, true);
   const Destination<SLAB, TileRows> to(p, pointers.outputs, pointers.outputs.offset, {first, 16 * warp}, 0, phase,
                                        column);
   const u32 window = shared_address(smem) + window_bytes(p, 16 * warp + lane % 16);
   finish_loads();
 
   Sum acc[STRIP][SLAB / 2] = {};
+  const auto multiply_step = [&](int d, int k_step, int unit, bool is_half) {
+    const auto bytes = [&](int vector) { return tap_bytes(p, d, vector / VECTORS) + vector % VECTORS * VECTOR_BYTES; };
+    const int vectors =
+        IS_EVEN ? first_vector(8 * MMAS_N * unit) : first_vector(column + 8 * MMAS_N * unit) - first_vector(column);
+    const u32 start = window + VECTOR_BYTES * vectors;
+    const u32 top = start + (IS_WIDE || lane < 16 || is_half ? bytes(2 * k_step) : bytes(2 * k_step + 1));
+    const auto* fragments = reinterpret_cast<Pair<u32>*>(smem + FILTERS_AT) +
+                            ((unit * TAPS_D + d) * TAPS_H * K_STEPS + k_step) * MMAS_N * PARTS * 32;
+    Columns b[TAPS_H][MMAS_N];
+#pragma unroll
+    for (int j = 0; j < TAPS_H * MMAS_N; j++)
+#pragma unroll
+      for (int part = 0; part < PARTS; part++)
+        b[j / MMAS_N][j % MMAS_N].at[part] =
+            fragments[((j / MMAS_N * K_STEPS * MMAS_N + j % MMAS_N) * PARTS + part) * 32 + lane];
+    Fragment a;
+    const auto read = [&](int down) {
+      if constexpr (IS_WIDE) {
+        read_vector(a, 0, top + down);
+        if (!is_half) read_vector(a, 1, start + bytes(2 * k_step + 1) + down);
+      } else {
+        is_half ? load_two_matrices(a.at[0], top + down) : load_matrices(a.at[0], top + down);
+      }
+    };
+    for_each_patch_row(read, [&](int height, int r) {
+#pragma unroll
+      for (int n = 0; n < MMAS_N; n++) multiply(&acc[height][4 * (unit * MMAS_N + n)], a, b[r][n], is_half);
+    });
+  };
 #pragma unroll 1
-  for (int d = 0; d < TAPS_D; d++)
+  for (int d = 0; d < TAPS_D; d++) {
+#pragma unroll 1
+    for (int k_step = 0; k_step < LOOPED_STEPS; k_step++)
 #pragma unroll
-    for (int i = 0; i < K_STEPS * UNITS; i++) {
-      const int k_step = i / UNITS, unit = i % UNITS;
-      const bool is_half = 2 * k_step + 1 == ROW_VECTORS;
-      const auto bytes = [&](int vector) { return tap_bytes(p, d, vector / VECTORS) + vector % VECTORS * 16; };
-      const int vectors =
-          IS_EVEN ? first_vector(8 * MMAS_N * unit) : first_vector(column + 8 * MMAS_N * unit) - first_vector(column);
-      const u32 top = window + 16 * vectors + (lane < 16 || is_half ? bytes(2 * k_step) : bytes(2 * k_step + 1));
-      const auto* fragments = reinterpret_cast<Pair<u32>*>(smem + FILTERS_AT) +
-                              ((unit * TAPS_D + d) * TAPS_H * K_STEPS + k_step) * MMAS_N * 32;
-      Pair<u32> b[TAPS_H][MMAS_N];
+      for (int unit = 0; unit < UNITS; unit++) multiply_step(d, k_step, unit, false);
 #pragma unroll
-      for (int j = 0; j < TAPS_H * MMAS_N; j++)
-        b[j / MMAS_N][j % MMAS_N] = fragments[(j / MMAS_N * K_STEPS * MMAS_N + j % MMAS_N) * 32 + lane];
-      u32 a[4];
-      for_each_patch_row([&](int down) { is_half ? load_two_matrices(a, top + down) : load_matrices(a, top + down); },
-                         [&](int height, int r) {
-#pragma unroll
-                           for (int n = 0; n < MMAS_N; n++) {
-                             Sum* four = &acc[height][4 * (unit * MMAS_N + n)];
-                             is_half ? mma_half<In>(four, a[0], a[1], b[r][n].first)
-                                     : mma<In>(four, a, b[r][n].first, b[r][n].second);
-                           }
-                         });
-    }
+    for (int i = LOOPED_STEPS * UNITS; i < K_STEPS * UNITS; i++)
+      multiply_step(d, i / UNITS, i % UNITS, i / UNITS * 2 + 1 == ROW_VECTORS);
+  }
   __syncthreads();
 #pragma unroll
   for (int height = 0; height < STRIP; height++)

@@ -44,20 +44,24 @@ class ForwardPlan(GroupedPlan):
 
     @classmethod
     def candidates(cls, problem: Problem, hardware: Hardware) -> Iterable[Self]:
-        slabs = sorted({min(slab, round_up(gemm_of(problem).columns, 8)) for slab in (8, 32, 64)})
+        widths = (8, 32, 64) if ELEMENTS[problem.dtype].bytes == 2 else (8, 16, 32)
+        slabs = sorted({min(slab, round_up(gemm_of(problem).columns, 8)) for slab in widths})
         plans = (cls(problem, hardware, *tile, slab) for tile, slab in product(tiles_for(problem), slabs))
         return filter(cls.fits, plans)
 
     def fits(self) -> bool:
-        unrolled = self.k_steps // self.gemm.axes[0].taps * self.strip * self.slab // 8
+        d, h, _ = self.gemm.axes
+        steps = self.k_steps // d.taps if self.element_bytes == 2 else h.taps * self.format.products
+        unrolled = steps * self.strip * self.slab // 8
         return super().fits() and unrolled <= _LONGEST_CODE
 
     def tile_work(self, fetched_bytes: int) -> TileWork:
         steps, fetched = self.warps * self.k_steps, fetched_bytes + self.slab_filter_bytes
-        wavefronts = steps * (4 * self.strip_reads / self.gemm.axes[1].taps * self.slab / self.unit[0] + self.slab / 4)
-        wavefronts += (fetched + 2 * prod(self.tile) * self.slab) / 64
+        fragments = self.strip_reads / self.gemm.axes[1].taps * self.slab / self.unit[0]  # for each step
+        wavefronts = steps * (2 * self.element_bytes * fragments + self.format.parts * self.slab / 4)
+        wavefronts += (fetched + self.element_bytes * prod(self.tile) * self.slab) / 64
         waits = self.costs.latency_clocks + fetched / self.costs.fetch_rate
-        return TileWork(steps * self.strip * self.slab // 8, wavefronts, fetched, waits)
+        return TileWork(steps * self.strip * self.slab // 8, steps * fragments, wavefronts, fetched, waits)
 
     @property
     def preparing(self) -> Sequence[DeviceFunction]:
@@ -69,7 +73,8 @@ class ForwardPlan(GroupedPlan):
 
     @property
     def registers(self) -> int:
-        return round_up(self.strip * self.slab // 2 + self.gemm.axes[1].taps * self.unit[0] // 4 + 44, 8)
+        filters = self.gemm.axes[1].taps * self.unit[0] // 4
+        return round_up(self.strip * self.slab // 2 + self.format.parts * (filters + 12) + 32, 8)
 
     @cached_property
     def unit(self) -> tuple[int, int]:
@@ -83,7 +88,7 @@ class ForwardPlan(GroupedPlan):
 
     @property
     def slab_filter_bytes(self) -> int:
-        return self.slab * self.k_steps * 32
+        return self.slab * self.k_steps * 32 * self.format.parts
 
     @property
     def shared_bytes(self) -> int:
@@ -121,7 +126,8 @@ class _LayOutFilters(DeviceFunction):
 
     @property
     def grid(self) -> int:
-        return self.prepared_bytes // (2 * self.threads)
+        thread_bytes = 2 if self.plan.element_bytes == 2 else 4 * self.plan.format.parts
+        return self.prepared_bytes // (thread_bytes * self.threads)
 
     def headers(self) -> dict[str, str]:
         return self.plan.headers()
@@ -161,10 +167,11 @@ class WgradPlan(GroupedPlan):
     def tile_work(self, fetched_bytes: int) -> TileWork:
         steps = self.warps * ceil(self.subtiles / 16)
         products = 2 * steps * self.warp_taps * self.gemm.axes[1].taps * self.strip
-        wavefronts = 4 * steps * (self.strip + self.warp_taps * self.strip_reads) + fetched_bytes / 64
+        fragments = steps * (self.strip + self.warp_taps * self.strip_reads)
+        wavefronts = 2 * self.element_bytes * fragments + fetched_bytes / 64
         reducing = 4 * self.splits * prod(self.problem.shape("w")) / self.costs.reducer_rate
         waits, block_tiles = self.costs.latency_clocks / self.stages, ceil(self.tiles / self.splits)
-        return TileWork(products, wavefronts, fetched_bytes, waits, block_tiles, reducing)
+        return TileWork(products, fragments, wavefronts, fetched_bytes, waits, block_tiles, reducing)
 
     @property
     def after(self) -> Sequence[DeviceFunction]:
@@ -192,7 +199,7 @@ class WgradPlan(GroupedPlan):
 
     @property
     def registers(self) -> int:
-        return round_up(8 * self.warp_taps * self.gemm.axes[1].taps + 4 * self.strip + 52, 8)
+        return round_up(8 * self.warp_taps * self.gemm.axes[1].taps + self.format.parts * (4 * self.strip + 16) + 36, 8)
 
     @property
     def _gradient(self) -> tuple[int, ...]:
@@ -200,11 +207,11 @@ class WgradPlan(GroupedPlan):
 
     @property
     def stage_bytes(self) -> int:
-        return self.patch_bytes + 2 * self.tile[0] * self.pitches_of(self._gradient)[0]
+        return self.patch_bytes + self.element_bytes * self.tile[0] * self.pitches_of(self._gradient)[0]
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * self.stage_bytes + 2 * self.slab
+        return self.stages * self.stage_bytes + self.element_bytes * self.slab
 
     @cached_property
     def splits(self) -> int:

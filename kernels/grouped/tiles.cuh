@@ -17,11 +17,14 @@
 #include "../shared/filters.cuh"
 #include "../include/overlap.cuh"
 #include "constants.cuh"
+#include "fragments.cuh"
 
 constexpr int THREADS = 32 * WARPS, STRIPS = TILE_H / STRIP, SUBTILES = TILE_IMAGES * STRIPS * TILE_W;
-static_assert(sizeof(In) == 2, "the fragments are laid out for 16-bit inputs");
+constexpr int IN_BYTES = sizeof(In), VECTOR_BYTES = 8 * IN_BYTES;
 static_assert(TILE_H % STRIP == 0, "subtiles must divide the tile");
-static_assert((PATCH_STRIDES.n | PATCH_STRIDES.axis[0] | PATCH_STRIDES.axis[1] | PATCH_STRIDES.axis[2]) % 8 == 0,
+static_assert((PATCH_STRIDES.n | PATCH_STRIDES.axis[0] | PATCH_STRIDES.axis[1] | PATCH_STRIDES.axis[2]) * IN_BYTES %
+                      16 ==
+                  0,
               "ldmatrix needs pixels that are aligned to 16 bytes");
 
 INLINE int first_vector(u32 column) { return column / GROUP_COLUMNS * GROUP_CHANNELS / 8; }
@@ -40,11 +43,11 @@ INLINE Start start_of(const Place& place, int channel) {
 INLINE int window_bytes(const GemmShape& p, u32 subtile) {
   Place place = subtile_top(subtile);
   place.at[1] *= p.axes[1].stride, place.at[2] *= p.axes[2].stride;
-  return 2 * int(PATCH_STRIDES.of(place));
+  return IN_BYTES * int(PATCH_STRIDES.of(place));
 }
 // The offset from there to the top tap at a depth and a width of the filter.
 INLINE int tap_bytes(const GemmShape& p, int d, int w) {
-  return 2 * int(PATCH_STRIDES.of({0, {d * p.axes[0].step, 0, w * p.axes[2].step}}));
+  return IN_BYTES * int(PATCH_STRIDES.of({0, {d * p.axes[0].step, 0, w * p.axes[2].step}}));
 }
 
 // For each row of the patch that a subtile needs, calls `read(bytes)`, and then `use(height, r)` for each pixel and
@@ -59,7 +62,7 @@ template <class Read, class Use> INLINE void for_each_patch_row(Read read, Use u
     for (int r = 0; r < TAPS_H; r++) {
       const int reach = y - r * STEP;
       if (reach < 0 || reach % STRIDE || reach / STRIDE >= STRIP) continue;
-      if (!is_read) read(2 * y * int(PATCH_STRIDES.axis[1]));
+      if (!is_read) read(IN_BYTES * y * int(PATCH_STRIDES.axis[1]));
       is_read = true;
       use(reach / STRIDE, r);
     }

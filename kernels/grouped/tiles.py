@@ -8,10 +8,10 @@ from itertools import product
 from math import ceil, prod
 from typing import NamedTuple
 
-from convprof.kernel import Problem, types_header
+from convprof.kernel import ELEMENTS, Problem, types_header
 
 from ..shared.boxes import Box, Side, five
-from ..shared.gemm import Gemm, Rows
+from ..shared.gemm import VECTOR_BYTES, Gemm, Rows
 from ..shared.hardware import GroupedCosts
 from ..shared.packing import GemmPlan
 from ..shared.planning import OccupancyPlan, even_share, even_shares, overlapped
@@ -20,6 +20,17 @@ from ..shared.structs import Strides, constants
 _MOST_WARPS = 16
 _MOST_REGISTERS = 232
 _TALLEST_STRIP = 128  # in rows of the patch
+
+
+class Format(NamedTuple):
+    """What a K step takes in one input type. fragments.cuh lays it out."""
+
+    parts: int  # registers for a pair of elements
+    products: int  # mma instructions
+    conversions: int  # other instructions, to make a fragment of 16 × 16
+
+
+FORMATS = {"fp16": Format(1, 1, 0), "bf16": Format(1, 1, 0), "tf32": Format(2, 2, 8), "fp32": Format(3, 6, 44)}
 
 
 @lru_cache(maxsize=256)
@@ -61,7 +72,8 @@ def tiles_for(problem: Problem) -> list[tuple[tuple[int, int, int], int]]:
 class TileWork(NamedTuple):
     """What a block does for one tile."""
 
-    products: float  # mma instructions
+    steps: float  # K steps of 16 × 8 outputs
+    fragments: float  # that are read from the inputs
     wavefronts: float  # of shared memory
     fetched_bytes: float
     wait_clocks: float
@@ -92,6 +104,14 @@ class GroupedPlan(GemmPlan, OccupancyPlan):
         return gemm_of(self.problem, self.tile[2])
 
     @property
+    def format(self) -> Format:
+        return FORMATS[self.problem.dtype]
+
+    @property
+    def element_bytes(self) -> int:
+        return ELEMENTS[self.problem.dtype].bytes
+
+    @property
     def threads(self) -> int:
         return 32 * self.warps
 
@@ -111,14 +131,16 @@ class GroupedPlan(GemmPlan, OccupancyPlan):
 
     def estimate_clocks(self) -> float:
         costs, hardware, pixels = self.costs, self.hardware, prod(self.tile)
-        work = self.tile_work(2 * prod(self.patch) + 2 * pixels * self.slab)
+        work = self.tile_work(self.element_bytes * (prod(self.patch) + pixels * self.slab))
         blocks = ceil(self.grid / hardware.sm_count)
-        busy = overlapped(work.products * costs.mma_clocks, work.wavefronts * costs.shared_clocks)
-        segments = pixels * 2 * (self.slabs > 1) * (1 + 4 * (self.slab < 32))
+        products, conversions = work.steps * self.format.products, work.fragments * self.format.conversions
+        multiply = products * costs.mma_clocks + conversions * costs.conversion_clocks
+        busy = overlapped(multiply, work.wavefronts * costs.shared_clocks)
+        segments = pixels * 2 * (self.slabs > 1) * (1 + 4 * (self.slab * self.element_bytes < 64))
         sm_memory_rate = costs.memory_factor * hardware.memory_rate / hardware.sm_count
         memory = self.problem.bytes / (self.grid * work.block_tiles) / sm_memory_rate + segments * costs.segment_clocks
         resident = min(blocks, self.blocks_per_sm)
-        alone = work.wait_clocks + max(busy, work.products / self.warps * costs.lone_mma_clocks)
+        alone = work.wait_clocks + max(busy, products / self.warps * costs.lone_mma_clocks)
         each = overlapped(busy, memory, work.fetched_bytes / costs.fetch_rate, alone / resident)
         total = blocks * work.block_tiles * each + costs.latency_clocks + min(busy, memory) * resident / 2
         return total + work.reducer_clocks
@@ -159,7 +181,7 @@ class GroupedPlan(GemmPlan, OccupancyPlan):
 
     @property
     def patch_bytes(self) -> int:
-        return 2 * self.tile[0] * self.patch_pitches[0]
+        return self.element_bytes * self.tile[0] * self.patch_pitches[0]
 
     @property
     def strip_reads(self) -> int:
@@ -170,13 +192,14 @@ class GroupedPlan(GemmPlan, OccupancyPlan):
     def pitches_of(self, extents: Sequence[int], down: int = 1, across: int = 1) -> tuple[int, ...]:
         """Pitches in shared memory, padded so that any 8 consecutive subtiles have no bank conflict, where possible."""
         (_, channels, d, h, w), (_, height, width) = extents, self.tile
-        pixel = channels // 8 | 1
+        run = VECTOR_BYTES // self.element_bytes
+        pixel = channels // run | 1
         in_strip = width * across * pixel
         row = next(
             (row for row in range(w * pixel, w * pixel + 8) if (self.strip * down * row - in_strip) % 8 == 0), w * pixel
         )
         image = d * h * row + (height // self.strip * in_strip - d * h * row) % 8
-        return 8 * image, 1, 8 * h * row, 8 * row, 8 * pixel
+        return run * image, 1, run * h * row, run * row, run * pixel
 
     def headers_with(
         self, values: Mapping[str, int], boxes: Mapping[str, tuple[Rows, Sequence[int], tuple[int, ...]]]
@@ -187,6 +210,7 @@ class GroupedPlan(GemmPlan, OccupancyPlan):
         own |= dict(zip(("group_channels", "group_columns"), group_sides(problem), strict=True))
         own |= {f"taps_{name}": axis.taps for name, axis in zip("dhw", gemm.axes, strict=True)}
         own |= self.values_of("strip", "slab", "slabs", "tiles", "warps", "blocks_per_sm", "shared_bytes")
+        own["parts"] = self.format.parts
         boxes = {"Patch": (gemm.source, self.patch, self.patch_pitches), **boxes}
         macros = {f"{name.upper()}_STRIDES": Strides.of(box[2]).constant() for name, box in boxes.items()}
         macros |= {"GEMM": gemm.shape.constant(), "FILTERS": Gemm(problem, problem.dtype).filters.constant()}
@@ -196,4 +220,4 @@ class GroupedPlan(GemmPlan, OccupancyPlan):
 
 def _box(rows: Rows, extents: Sequence[int], pitches: tuple[int, ...]) -> Box:
     each = zip(range(5), five(rows.shape, 1), five(rows.strides, 0), extents, pitches, (1, 8, 1, 1, 1), strict=True)
-    return Box.of([Side(*side) for side in each], channels_last=True, element_bytes=2)
+    return Box.of([Side(*side) for side in each], channels_last=True, element_bytes=ELEMENTS[rows.dtype].bytes)

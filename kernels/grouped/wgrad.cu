@@ -10,13 +10,34 @@ constexpr int TEAMS = WARPS / (SLAB / 16 * PAIRS);
 constexpr int CHUNKS = ceil_div(TAPS_D * TAPS_W, (TEAMS * WARP_TAPS));
 static_assert(SLAB % 16 == 0 && WARPS == SLAB / 16 * PAIRS * TEAMS, "the warps must form whole teams");
 static_assert(STAGES >= 2, "one stage is loaded while another is read");
-static_assert(2 * TILE_IMAGES * PATCH_STRIDES.n <= GRADIENT_AT, "the patch must end before the tile of dy");
-static_assert(GRADIENT_AT + 2 * TILE_IMAGES * GRADIENT_STRIDES.n <= STAGE_BYTES, "dy must end before the next stage");
+static_assert(IN_BYTES * TILE_IMAGES * PATCH_STRIDES.n <= GRADIENT_AT, "the patch must end before the tile of dy");
+static_assert(GRADIENT_AT + IN_BYTES * TILE_IMAGES * GRADIENT_STRIDES.n <= STAGE_BYTES,
+              "dy must end before the next stage");
 static_assert(GRADIENT_AT % 16 == 0 && STAGE_BYTES % 16 == 0, "cp.async and ldmatrix need aligned regions");
-static_assert(STAGES * STAGE_BYTES + 2 * SLAB <= SHARED_BYTES, "the stages and the zeros must fit in shared memory");
+static_assert(STAGES * STAGE_BYTES + IN_BYTES * SLAB <= SHARED_BYTES,
+              "the stages and the zeros must fit in shared memory");
 static_assert(!IN_PAIRS || GROUP_CHANNELS % 2 == 0, "a pair of channels must lie in one group");
 
 struct WgradPointers { FIELDS(WgradPointers) };
+
+// A lane gives ldmatrix the address of one subtile. ldmatrix cannot transpose a wide type, so there a lane reads its
+// own four subtiles.
+constexpr int LANE_SUBTILES = IS_WIDE ? 4 : 1;
+
+INLINE int own_subtile(int index) { return threadIdx.x % 4 * 2 + index % 2 + index / 2 * 8; }
+
+// Reads 16 channels of 16 subtiles, transposed: as the rows of an A operand, or as the columns of two B operands.
+template <bool AS_ROWS> INLINE void read(Fragment& to, const u32 (&addresses)[LANE_SUBTILES], int offset) {
+  if constexpr (IS_WIDE) {
+#pragma unroll
+    for (int i = 0; i < LANE_SUBTILES; i++) {
+      const int half = AS_ROWS ? i / 2 : i % 2, bytes = offset + (AS_ROWS ? i % 2 : i / 2) * VECTOR_BYTES;
+      to.set(i, load_shared(addresses[2 * half] + bytes), load_shared(addresses[2 * half + 1] + bytes));
+    }
+  } else {
+    load_matrices<true>(to.at[0], addresses[0] + offset);
+  }
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     grouped_wgrad(const __grid_constant__ WgradPointers pointers) {
@@ -32,10 +53,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 #pragma unroll
   for (int i = 0; i < WARP_TAPS; i++) {
     const u32 tap = min(first_tap + i, TAPS_D * TAPS_W - 1);
-    tap_offsets[i] = tap_bytes(p, tap / TAPS_W, tap % TAPS_W) + 16 * (vector - first_vector(slab) + lane / 16);
+    tap_offsets[i] = tap_bytes(p, tap / TAPS_W, tap % TAPS_W) +
+                     VECTOR_BYTES * (vector - first_vector(slab) + (IS_WIDE ? 0 : lane / 16));
   }
   // Subtiles past the end of the tile read this row of zeros as their dy.
-  for (int i = threadIdx.x; i < SLAB / 2; i += THREADS) reinterpret_cast<u32*>(smem + STAGES * STAGE_BYTES)[i] = 0;
+  for (int i = threadIdx.x; i < SLAB * IN_BYTES / 4; i += THREADS)
+    reinterpret_cast<u32*>(smem + STAGES * STAGE_BYTES)[i] = 0;
 
   wait_for_last_kernel();
   const In *x = moved(pointers.x, pointers.x_offset), *dy = moved(pointers.dy, pointers.dy_offset);
@@ -57,20 +80,30 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
               zeros = shared_address(smem) + STAGES * STAGE_BYTES;
 #pragma unroll 1
     for (int first = 0; first < SUBTILES; first += 16) {
-      const int subtile = first + lane % 8 + lane / 16 * 8;
-      const u32 top = stage + GRADIENT_AT + 2 * int(GRADIENT_STRIDES.of(subtile_top(subtile)));
-      u32 a[STRIP][4], b[4];
+      Fragment a[STRIP], b;
 #pragma unroll
-      for (int height = 0; height < STRIP; height++)
-        load_matrices<true>(a[height], (subtile < SUBTILES ? top + 2 * height * int(GRADIENT_STRIDES.axis[1]) : zeros) +
-                                           2 * filter + lane / 8 % 2 * 16);
-      const u32 window = stage + window_bytes(p, first + lane % 16);
+      for (int height = 0; height < STRIP; height++) {
+        u32 pixels[LANE_SUBTILES];
+#pragma unroll
+        for (int j = 0; j < LANE_SUBTILES; j++) {
+          const int subtile = IS_WIDE ? first + own_subtile(j) : first + lane % 8 + lane / 16 * 8;
+          const u32 top = stage + GRADIENT_AT + IN_BYTES * int(GRADIENT_STRIDES.of(subtile_top(subtile)));
+          pixels[j] = (subtile < SUBTILES ? top + IN_BYTES * height * int(GRADIENT_STRIDES.axis[1]) : zeros) +
+                      IN_BYTES * filter;
+        }
+        read<true>(a[height], pixels, IS_WIDE ? lane / 4 * IN_BYTES : lane / 8 % 2 * 16);
+      }
+      u32 windows[LANE_SUBTILES];
+#pragma unroll
+      for (int j = 0; j < LANE_SUBTILES; j++)
+        windows[j] = stage + (IS_WIDE ? window_bytes(p, first + own_subtile(j)) + lane / 4 * IN_BYTES
+                                      : window_bytes(p, first + lane % 16));
 #pragma unroll
       for (int i = 0; i < WARP_TAPS; i++)
-        for_each_patch_row([&](int down) { load_matrices<true>(b, window + tap_offsets[i] + down); },
+        for_each_patch_row([&](int down) { read<false>(b, windows, tap_offsets[i] + down); },
                            [&](int height, int r) {
-                             mma<In>(acc[i][r], a[height], b[0], b[1]);
-                             mma<In>(acc[i][r] + 4, a[height], b[2], b[3]);
+                             multiply(acc[i][r], a[height], columns_of(b, 0));
+                             multiply(acc[i][r] + 4, a[height], columns_of(b, 1));
                            });
     }
   }

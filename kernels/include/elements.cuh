@@ -87,14 +87,17 @@ template <class T> __device__ inline T* moved(T* pointer, const i64* offset) {
 // Two neighbouring elements, which one instruction can load or store.
 template <class T> struct alignas(2 * sizeof(T)) Pair { T first, second; };
 
-#if __CUDA_ARCH__ >= 800
-// Rounds two accumulators to fp16 or bf16 in one register. The same instruction can apply a ReLU.
+// Rounds two accumulators to fp16 or bf16 in one register. From sm_80 on, one instruction does that and a ReLU.
 template <class To, bool RELU = false> __device__ inline u32 pack(float low, float high) {
+#if __CUDA_ARCH__ < 800
+  if (RELU) low = fmaxf(low, 0), high = fmaxf(high, 0);
+  return narrow<To>(low).bits | u32(narrow<To>(high).bits) << 16;
+#else
   u32 both;
   if constexpr (is_same<To, fp16> && RELU) asm("cvt.rn.relu.f16x2.f32 %0, %2, %1;" : "=r"(both) : "f"(low), "f"(high));
   else if constexpr (is_same<To, fp16>) asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(both) : "f"(low), "f"(high));
   else if constexpr (RELU) asm("cvt.rn.relu.bf16x2.f32 %0, %2, %1;" : "=r"(both) : "f"(low), "f"(high));
   else asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(both) : "f"(low), "f"(high));
   return both;
-}
 #endif
+}

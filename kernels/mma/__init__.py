@@ -14,10 +14,12 @@ ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 
 
 def _refusal(problem: Problem, target: Target) -> str | None:
-    need = unmet_tensor_core_need(problem, target) or gemm_of(problem, 0).unmet_limit()
-    return need and f"needs {need}; direct takes this problem"
+    if limit := gemm_of(problem, 0).unmet_limit():
+        return f"needs {limit}; direct takes this problem"
+    need = unmet_tensor_core_need(problem, target)
+    return need and f"needs {need}; simt takes this problem"
 
 
-_TOO_LARGE = "needs too large a copy of its input; direct takes this problem"
+_TOO_LARGE = "needs too large a copy of its input; simt takes this problem"
 FAMILY = Family((ForwardPlan, WgradPlan), _refusal, _TOO_LARGE, QUICK_CONFIGS)
 configs, build, bind = FAMILY.configs, FAMILY.build, FAMILY.bind

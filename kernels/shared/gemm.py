@@ -31,8 +31,8 @@ def fed_type(dtype: str) -> str:
     return "fp16" if dtype.startswith("fp8") else dtype
 
 
-def unmet_tensor_core_need(problem: Problem, target: Target) -> str | None:
-    if problem.dtype in ("fp32", "fp64"):
+def unmet_tensor_core_need(problem: Problem, target: Target, splits_fp32: bool = False) -> str | None:
+    if problem.dtype == "fp64" or (problem.dtype == "fp32" and not splits_fp32):
         return f"a type that tensor cores take (got {problem.dtype})"
     return None if target.capability >= 80 else f"sm_80 or later (got {target.arch})"
 

@@ -71,6 +71,7 @@ class GroupedCosts:
     segment_clocks: float = 0.17  # for each run of neighbouring bytes
     latency_clocks: float = 1400
     mma_clocks: float = 0.99
+    conversion_clocks: float = 0.25  # for an instruction that rounds or splits a 32-bit input
     lone_mma_clocks: float = 12  # when no other warp hides its latency
     shared_clocks: float = 1.1
     reducer_rate: float = 930
@@ -100,12 +101,29 @@ class DepthwiseCosts:
 
 
 @dataclass(frozen=True, slots=True)
+class SimtCosts:
+    """The first five are for one warp, in clocks of its quarter of an SM."""
+
+    read_clocks: float = 2.5  # for a vector of shared memory
+    load_clocks: float = 4  # from global memory
+    bundle_clocks: float = 10  # to find it and to put it in shared memory
+    step_clocks: float = 40
+    store_clocks: float = 24
+    lone_slowdown: float = 1.25  # when no other warp hides a warp's latencies
+    latency_clocks: float = 700
+    block_clocks: float = 2500
+    reducer_clocks: float = 3000
+    reducer_rate: float = 700
+
+
+@dataclass(frozen=True, slots=True)
 class Costs:
     hopper: HopperCosts = HopperCosts()
     mma: MmaCosts = MmaCosts()
     stem: StemCosts = StemCosts()
     grouped: GroupedCosts = GroupedCosts()
     depthwise: DepthwiseCosts = DepthwiseCosts()
+    simt: SimtCosts = SimtCosts()
 
 
 @dataclass(frozen=True, slots=True)

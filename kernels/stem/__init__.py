@@ -21,7 +21,7 @@ def _refusal(problem: Problem, target: Target) -> str | None:
     if problem.op != "fprop" or problem.groups > 1 or problem.c > _MOST_CHANNELS:
         return f"takes only dense fprop with up to {_MOST_CHANNELS} input channels"
     need = unmet_tensor_core_need(problem, target)
-    return need and f"needs {need}; direct takes this problem"
+    return need and f"needs {need}; simt takes this problem"
 
 
 _TOO_LARGE = "needs its filters and a patch to fit in shared memory; mma takes this problem"

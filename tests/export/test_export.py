@@ -91,7 +91,7 @@ EVERY_KERNEL += ["causal-1d", "unaligned", "channels-first", "dgrad", "wgrad", "
 @pytest.mark.parametrize(
     ("arch", "patterns", "kernels"),
     [
-        ("sm_90a", EVERY_KERNEL, {"hopper", "stem", "grouped", "depthwise", "direct"}),
+        ("sm_90a", EVERY_KERNEL, {"hopper", "stem", "grouped", "depthwise", "simt"}),
         ("sm_80", ["dense.scale", "wgrad"], {"mma"}),
     ],
 )

@@ -4,7 +4,7 @@ import re
 
 from tests.sample_kernels import ROOT
 
-_FOLDERS = ("hopper", "mma", "stem", "grouped", "depthwise", "direct", "shared", "include")
+_FOLDERS = ("hopper", "mma", "stem", "grouped", "depthwise", "simt", "direct", "shared", "include")
 _SOURCES = [path.read_text() for folder in _FOLDERS for path in (ROOT / "kernels" / folder).glob("*.cu")]
 FUNCTIONS = {name for text in _SOURCES for name in re.findall(r"__global__[^{]*?\s([a-z]\w+)\(", text)}
 FUNCTIONS |= {"hopper_fprop", "hopper_dgrad", "hopper_wgrad"}  # which a macro names
@@ -38,6 +38,7 @@ RUNS = {
     "stem-dynamic": ("stem", {"wgmma": "false", "dynamic": "true"}, [_MANY_PATCHES]),
     "stem-wgmma-dynamic": ("stem", {"wgmma": "true", "dynamic": "true"}, [_MANY_PATCHES]),
     "grouped": ("grouped", {}, ["n=3 c=48 groups=12 size=15x13 k=48 filter=3 pad=1 op=all"]),
+    "grouped-wide": ("grouped", {}, ["n=3 c=48 groups=12 size=15x13 k=48 filter=3 pad=1 op=all dtype=tf32,fp32"]),
     "depthwise-cores": (
         "depthwise",
         {"method": "cores"},
@@ -45,6 +46,12 @@ RUNS = {
     ),
     "depthwise-bands": ("depthwise", {"method": "bands"}, [f"{_DEPTHWISE} op=fprop,wgrad"]),
     "depthwise-strips": ("depthwise", {"method": "strips"}, [_DEPTHWISE]),
+    "simt": (
+        "simt",
+        {"split": "1"},
+        ["n=3 c=20 size=15x13 k=22 filter=3 stride=2 pad=1 dtype=fp32 op=fprop,dgrad layout=nhwc,nchw"],
+    ),
+    "simt-split": ("simt", {}, [f"{_DENSE} dtype=fp32,fp64 op=fprop,wgrad"]),
     "direct": ("direct", {}, [f"{_DENSE} dtype=fp32 op=all", "n=9 c=2 size=50 k=2 filter=3 dtype=fp64 op=wgrad"]),
 }
 

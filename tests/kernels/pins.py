@@ -25,7 +25,7 @@ from convprof.kernel.loading import load
 from convprof.problems.sources import load_problems, shipped_sets
 
 PINS = Path(__file__).parents[1] / "data" / "kernel-pins.jsonl"
-KERNELS = ("hopper", "mma", "stem", "grouped", "depthwise", "direct")
+KERNELS = ("hopper", "mma", "stem", "grouped", "depthwise", "simt", "direct")
 H100 = typical_target("sm_90a")
 GRADIENTS = ("resnet50", "depthwise", "grouped")
 

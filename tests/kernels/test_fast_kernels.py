@@ -3,16 +3,19 @@
 import shutil
 import struct
 from contextlib import nullcontext
+from functools import partial
 from itertools import product
 from math import prod
 
 import numpy as np
 import pytest
 
+from convprof.backends.target import typical_target
 from convprof.kernel import CompileError, Target, compile_cuda
 from convprof.kernel.catalog import select
 from convprof.kernel.loading import load
 from convprof.problems.sources import load_problems
+from kernels import mma, simt
 from kernels.shared.gemm import Gemm
 from kernels.shared.structs import Divisor, Strides, structs_header
 from tests.random_problems import depthwise_problems, grouped_problems, random_problems, wide_problems
@@ -30,6 +33,8 @@ def build(cli, *arguments, arch="sm_90a"):
         ("mma", wide_problems),
         ("depthwise", depthwise_problems),
         ("grouped", grouped_problems),
+        ("grouped", partial(grouped_problems, dtype=["tf32", "fp32"])),
+        ("simt", partial(wide_problems, dtype=["fp32", "fp64"])),
     ],
 )
 def test_problems_of_every_kind_compile_within_shared_memory(cli, kernel, problems):
@@ -77,12 +82,25 @@ def test_run_time_shapes_need_one_binary(cli, tmp_path, monkeypatch):
         ("hopper", "dtype=tf32 op=wgrad", "sm_90a", "mma takes this problem"),
         ("mma", "dtype=fp16", "sm_75", "sm_80 or later"),
         ("mma", "groups=16 n=1000000", "sm_80", "too large a copy"),
-        ("grouped", "groups=4 dtype=tf32", "sm_80", "mma takes this problem"),
+        ("mma", "dtype=fp32", "sm_80", "simt takes this problem"),
+        ("grouped", "groups=4 dtype=int8", "sm_80", "mma takes this problem"),
+        ("grouped", "groups=4 dtype=fp64", "sm_80", "simt takes this problem"),
+        ("simt", "dtype=fp16", "sm_80", "mma takes this problem"),
+        ("simt", "dtype=fp32 n=100000000", "sm_80", "direct takes this problem"),
         ("stem", "dtype=fp16", "sm_80", "up to 8 input channels"),
     ],
 )
 def test_a_declined_problem_gets_its_reason(cli, kernel, problem, arch, reason):
     assert reason in build(cli, f"c=16 size=8 k=16 filter=3 {problem}", "--kernel", kernel, arch=arch).stderr
+
+
+@pytest.mark.parametrize("arch", ["sm_75", "sm_80"])
+def test_no_ordinary_problem_is_left_to_direct(arch):
+    target = typical_target(arch)
+    sources = ["edge", *random_problems(seed=12, count=40), "c=16 size=8 k=16 filter=3 groups=16 n=1000000"]
+    for problem in load_problems(sources):
+        declined = [isinstance(kernel.configs(problem.lowered(), target), str) for kernel in (mma, simt)]
+        assert sorted(declined) == [False, True], problem.name
 
 
 @pytest.mark.parametrize(

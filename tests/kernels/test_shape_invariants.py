@@ -5,7 +5,7 @@ import pytest
 from convprof.backends.target import typical_target
 from convprof.kernel import CompileError
 from convprof.problems.sources import load_problems
-from kernels import depthwise, grouped
+from kernels import depthwise, grouped, simt
 
 DEPTHWISE = "n=2 c=16 groups=depthwise size=16 filter=5 pad=2"
 GROUPED = "n=2 c=32 k=32 groups=4 size=16 filter=3 pad=1"
@@ -25,6 +25,12 @@ BLOCK = [1, 16, 1, 16, 16]
         (depthwise, f"{DEPTHWISE} stride=2", {"method": "bands", "block": BLOCK, "warps": 8}, "unit strides"),
         (grouped, GROUPED, {"tile": [1, 16, 16], "strip": 3, "slab": 32}, "divide the tile"),
         (grouped, f"{GROUPED} op=wgrad", {"tile": [1, 8, 8], "strip": 2, "slab": 32, "teams": 1, "stages": 1}, "stage"),
+        (
+            simt,
+            f"{GROUPED} dtype=fp32",
+            {"tile_m": 64, "tile_n": 24, "thread_m": 4, "thread_n": 6, "depth": 8},
+            "squares",
+        ),
     ],
 )
 def test_a_config_that_breaks_an_invariant_does_not_compile(kernel, source, config, reason):
