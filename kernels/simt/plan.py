@@ -93,6 +93,11 @@ class SimtPlan(GemmPlan, OccupancyPlan):
                 if plan._needed_registers <= _MOST_REGISTERS and plan.can_launch():
                     yield from (replace(plan, split=split) for split in plan._splits())
 
+    @classmethod
+    def pinnable(cls, problem: Problem, hardware: Hardware, ranked: Sequence[Self]) -> list[Self]:
+        """Without split-K a plan needs no workspace."""
+        return [*dict.fromkeys(replace(plan, split=1) for plan in ranked)]
+
     def _splits(self) -> set[int]:
         """The factors that give each SM one block, or that fill the GPU a whole number of times."""
         sms, steps = self.hardware.sm_count, ceil(self._length / self.depth)
