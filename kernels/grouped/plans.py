@@ -117,8 +117,12 @@ class _LayOutFilters(DeviceFunction):
 
     source, structs = ForwardPlan.source, ForwardPlan.structs
     function = "grouped_filters"
-    threads = 128
     starts_early = False
+
+    @property
+    def threads(self) -> int:
+        """A block writes the fragment of one K step and 8 columns."""
+        return 256 // self.plan.element_bytes
 
     @property
     def prepared_bytes(self) -> int:
@@ -126,8 +130,7 @@ class _LayOutFilters(DeviceFunction):
 
     @property
     def grid(self) -> int:
-        thread_bytes = 2 if self.plan.element_bytes == 2 else 4 * self.plan.format.parts
-        return self.prepared_bytes // (thread_bytes * self.threads)
+        return self.prepared_bytes // (256 * self.plan.format.parts)
 
     def headers(self) -> dict[str, str]:
         return self.plan.headers()

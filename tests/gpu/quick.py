@@ -13,6 +13,7 @@ _DENSE = "n=3 c=72 size=15x13 k=88 filter=3 pad=1"
 _MANY_TILES = "n=45 c=16 size=57x55 k=32 filter=1"
 _STEM = "n=2 c=3 size=37x41 k=24 filter=5 stride=2 pad=2"
 _MANY_PATCHES = "n=75 c=1 size=121x123 k=8 filter=2"
+_GROUPED = "n=3 c=48 groups=12 size=15x13 k=48 filter=3 pad=1 op=all"
 _DEPTHWISE = "n=3 c=24 groups=depthwise size=19x21 filter=5 pad=2 layout=nhwc,nchw"
 
 # The kernel, the pinned config and the problems of each run.
@@ -37,8 +38,12 @@ RUNS = {
     "stem-wgmma": ("stem", {"wgmma": "true"}, [_STEM]),
     "stem-dynamic": ("stem", {"wgmma": "false", "dynamic": "true"}, [_MANY_PATCHES]),
     "stem-wgmma-dynamic": ("stem", {"wgmma": "true", "dynamic": "true"}, [_MANY_PATCHES]),
-    "grouped": ("grouped", {}, ["n=3 c=48 groups=12 size=15x13 k=48 filter=3 pad=1 op=all"]),
-    "grouped-wide": ("grouped", {}, ["n=3 c=48 groups=12 size=15x13 k=48 filter=3 pad=1 op=all dtype=tf32,fp32"]),
+    "grouped": ("grouped", {}, [_GROUPED]),
+    "grouped-wide": (
+        "grouped",
+        {},
+        [f"{_GROUPED} dtype=tf32,fp32", "n=2 c=32 groups=2 size=9 k=6 filter=1 dtype=fp32"],
+    ),
     "depthwise-cores": (
         "depthwise",
         {"method": "cores"},
