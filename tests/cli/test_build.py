@@ -26,6 +26,8 @@ SOME_OF_EDGE = [
     "stem",
     "--match",
     "multiplier*",
+    "--match",
+    "fp64",
 ]
 NARROW_GROUPS = "name=primes-grouped c=12 k=24 groups=3 size=9 filter=3 op=all"
 

@@ -85,7 +85,7 @@ def winner(kernel=ONE_THREAD, config=None, device="H100", arch="sm_90a", created
 
 
 EVERY_KERNEL = ["dense.scale", "many.everything", "stem.everything", "grouped.wgrad", "depthwise.dgrad"]
-EVERY_KERNEL += ["causal-1d", "unaligned", "channels-first", "dgrad", "wgrad", "transposed"]
+EVERY_KERNEL += ["causal-1d", "unaligned", "channels-first", "dgrad", "wgrad", "transposed", "volume-3d"]
 
 
 @pytest.mark.parametrize(
