@@ -20,7 +20,7 @@ _FEWEST_CHANNELS_IN_A_GROUP = 16
 
 def _refusal(problem: Problem, target: Target) -> str | None:
     if problem.dtype == "fp64":
-        return "needs a type that wgmma takes, or fp32 (got fp64); direct takes this problem"
+        return "needs a type that wgmma takes, or fp32 (got fp64); simt takes this problem"
     if limit := gemm_of(problem, LoadMode()).unmet_limit():
         return f"needs {limit}; direct takes this problem"
     if target.arch not in ARCHS:

@@ -20,11 +20,6 @@ template <int BYTES> INLINE void load_if(u32* to, bool exists, const void* from)
 #undef LOAD
 }
 
-INLINE u32 round_to_tf32(u32 bits) {
-  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
-  return bits;
-}
-
 // A team's registers for ROWS rows of BYTES. A unit is the neighbouring elements of a row that one thread stores at
 // once, and one load takes LOADED of them. With ALONG_ROW, a warp's lanes take the units of a row, and not the rows.
 template <int ROWS, int BYTES, int LOADED, bool ALONG_ROW> struct Gathered {
@@ -88,7 +83,7 @@ template <int ROWS, int BYTES, int LOADED, bool ALONG_ROW> struct Gathered {
       for (int j = 0; j < sizeof(Unit) / 4; j++) {
         u32 parts[OPERAND_PARTS];
         if constexpr (OPERAND_PARTS > 1) split_pair(__uint_as_float(in[2 * j]), __uint_as_float(in[2 * j + 1]), parts);
-        else if constexpr (sizeof(In) == 4) parts[0] = round_to_tf32(in[j]);
+        else if constexpr (sizeof(In) == 4) parts[0] = round_to_tf32(__uint_as_float(in[j]));
         else parts[0] = LOADED > 1 ? in[j] : __byte_perm(in[2 * j], in[2 * j + 1], 0x5410);
 #pragma unroll
         for (int part = 0; part < OPERAND_PARTS; part++) units[part].at[j] = parts[part];

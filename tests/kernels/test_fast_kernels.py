@@ -80,7 +80,7 @@ def test_run_time_shapes_need_one_binary(cli, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("kernel", "problem", "arch", "reason"),
     [
-        ("hopper", "dtype=fp64", "sm_90a", "direct takes this problem"),
+        ("hopper", "dtype=fp64", "sm_90a", "simt takes this problem"),
         ("hopper", "dtype=int8 op=wgrad", "sm_90a", "mma takes this problem"),
         ("mma", "dtype=fp16", "sm_75", "sm_80 or later"),
         ("mma", "groups=16 n=1000000", "sm_80", "too large a copy"),
