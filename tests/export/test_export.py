@@ -172,7 +172,7 @@ def test_cmake_builds_the_self_check_which_fails_if_nothing_is_computed(export, 
 
 def test_a_wrong_call_returns_an_error_code(export, numbers_from):
     sliced = f"{LAYER} name=p op=dgrad view.y.channels=25 view.y.channel_offset=1"
-    export(sliced, "--arch", "sm_90a", "--kernel", "hopper")
+    export(sliced, "--arch", "sm_90a", "--kernel", "hopper", "--config", "gather=false")
     calls = """
         conv_p_kernel* kernel; size_t bytes; conv_tensors good = {}, bad; conv_shape other = conv_p_shape;
         good.x = 16, good.w = 32, good.y = 50, good.workspace = 256, good.prepared = 512;
