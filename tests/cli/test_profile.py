@@ -107,16 +107,12 @@ def test_overlap_is_counted_once_and_the_longest_launch_is_judged():
 
 def test_a_worker_runs_under_a_tool_that_passes_no_descriptor_on(write, tmp_path):
     tool = write("tool.py", "import subprocess, sys; subprocess.run(sys.argv[2:]); open(sys.argv[1], 'w').close()")
-    workers = []
-
-    def spawn(device):
-        workers.append(WorkerUnderTool([sys.executable, str(tool), str(tmp_path / "report")], device))
-        return workers[-1]
-
-    with Supervisor("cpu", select(["numpy"]), 60, spawn=spawn) as supervisor:
-        (found,) = supervisor.measure(Job(*load_problems([POINTWISE]), ("numpy",), Settings(check_only=True)))
-        workers[-1].finish()
-    assert (found.status, (tmp_path / "report").exists()) == ("ok", True)
+    with (
+        Supervisor("cpu", select(["numpy"]), 60) as supervisor,
+        supervisor.under_tool(["numpy"], lambda name: [sys.executable, str(tool), f"{tmp_path}/{name}.log"]) as watched,
+    ):
+        (found,) = watched.measure(Job(*load_problems([POINTWISE]), ("numpy",), Settings(check_only=True)))
+    assert (found.status, len([*tmp_path.glob("*.log")])) == ("ok", 1)
     with pytest.raises(InputError, match="false did not start the worker"):
         WorkerUnderTool(["false"], "cpu")
 
