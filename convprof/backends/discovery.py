@@ -121,10 +121,14 @@ def gpu_uuid(index: int) -> str:
 
 
 def open_device(name: str) -> Device:
+    """A name that ends in @ARCH opens a GPU for the code of that older architecture."""
+    name, _, arch = name.partition("@")
     found = re.fullmatch(r"auto|cpu|cuda(?::([0-9]{1,4}))?", name)
     if not found:
         raise InputError(f"--device {name}: expected auto, cpu, cuda or cuda:N")
     count = 0 if name == "cpu" else gpu_count()
+    if arch and not count:
+        raise InputError(f"--arch {arch} needs a GPU to run on; convprof build --arch {arch} compiles without one")
     if name in ("auto", "cpu") and not count:
         from convprof.backends.cpu import CpuDevice
 
@@ -138,7 +142,7 @@ def open_device(name: str) -> Device:
     try:
         from convprof.backends.cuda.device import CudaDevice
 
-        return CudaDevice(index)
+        return CudaDevice(index, arch)
     except (ImportError, RuntimeError, OSError, CompileError) as error:
         cause = str(error).strip().split("\n")[0]
         raise InputError(f"the GPU cannot be used ({cause}); {install_hint(cuda_extra())}") from error

@@ -1,7 +1,7 @@
 """What a kernel may know about a device, as plain data."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from convprof.errors import InputError
 from convprof.text import notice
@@ -13,6 +13,7 @@ class Target:
     arch: str  # "sm_90a", or the CPU's instruction set
     sm_count: int = 0
     shared_bytes: int = 0  # the most that one block may ask for
+    through_ptx: bool = False  # the GPU is newer than `arch`, and its driver compiles that architecture's PTX
 
     @property
     def capability(self) -> int:
@@ -46,6 +47,16 @@ _ASSUMED = (100, 48)  # every architecture gives a block that much
 
 def arch_name(capability: int) -> str:
     return "sm_90a" if capability == 90 else f"sm_{capability}"
+
+
+def older_target(card: Target, arch: str) -> Target:
+    """The card as it runs the code of an older architecture, within that one's shared memory."""
+    older = typical_target(arch)
+    if older.capability == card.capability:
+        return card
+    if older.capability > card.capability or not arch[-1].isdigit():
+        raise InputError(f"--arch {arch}: this GPU is {card.arch}, and can also run only older, plain architectures")
+    return replace(card, arch=arch, shared_bytes=min(card.shared_bytes, older.shared_bytes), through_ptx=True)
 
 
 def typical_target(arch: str) -> Target:

@@ -7,13 +7,19 @@ from typing import TYPE_CHECKING
 
 import click
 
-from convprof.cli.options import config_option, formats, source_options
+from convprof.cli.options import config_option, device_option, formats, source_options
 from convprof.errors import InputError
 from convprof.text import notice
 
 if TYPE_CHECKING:
+    from convprof.backends.target import Target
+    from convprof.export.choosing import Request
+    from convprof.kernel.catalog import KernelRef
+    from convprof.problems.problem import Problem
     from convprof.problems.sources import Selection
     from convprof.store.tuning_table import TuningTable
+
+_TIMEOUT_S = 120
 
 
 @click.command(short_help="Write kernels as C source that needs only the CUDA driver.")
@@ -31,6 +37,7 @@ if TYPE_CHECKING:
     help="A built-in kernel, or your own .py or folder. The first that takes a problem is used. [default: own]",
 )
 @config_option
+@device_option
 @click.option("--force", is_flag=True, help="Replace the files of an earlier export.")
 @formats("json")
 def export(
@@ -40,16 +47,17 @@ def export(
     archs: tuple[str, ...],
     kernels: tuple[str, ...],
     pinned: dict[str, str],
+    device: str,
     force: bool,
     output_format: str,
 ) -> None:
-    """Write NAME.h and NAME.c to DIR, with a kernel for each problem. It needs no GPU.
+    """Write NAME.h and NAME.c to DIR, with a kernel for each problem.
 
-    If SOURCE is a table from convprof tune, the kernels are its checked winners. Otherwise they are the first choices
-    for each --arch, which nothing has checked.
+    The kernels are the checked winners on this machine's GPU, or those of SOURCE if it is a table from convprof tune.
+    Any other --arch gets first choices, which nothing has checked. That needs no GPU.
     """
     from convprof.backends.target import typical_target
-    from convprof.export.choosing import Builder, Request, table_requests
+    from convprof.export.choosing import Builder, table_requests
     from convprof.export.folder import entries_of, file_templates, render, require_usable_name
     from convprof.files import write_whole
     from convprof.kernel.catalog import select
@@ -62,18 +70,14 @@ def export(
         raise InputError(f"{output} already has {', '.join(taken)}; choose another folder, or pass --force")
     # hopper's instructions need sm_90a, and every GPU that runs sm_90 has them.
     targets = [typical_target(arch) for arch in dict.fromkeys("sm_90a" if each == "sm_90" else each for each in archs)]
-    if table := _tuning_table(selection, pinned):
-        requests = table_requests(table.winners, targets)
-    else:
-        problems = selection.problems()
-        if not targets:
-            raise InputError(
-                "give --arch, such as sm_90a, for unchecked first choices; for checked winners, "
-                "run convprof tune SOURCE --kernel own -o table.jsonl on the GPU, and export that table"
-            )
-        requests = [Request(problem, target) for problem in problems for target in targets]
+    table, refs = _tuning_table(selection, pinned), select(kernels or ["own"])
+    problems = [] if table else selection.problems()
     with redirect_stdout(sys.stderr):
-        builder = Builder(select(kernels or ["own"]), pinned, table.limits if table else Limits())
+        builder = Builder(refs, pinned, table.limits if table else Limits())
+        refs = [ref for ref in refs if ref.name in builder.kernel_names]
+        requests = (
+            table_requests(table.winners, targets) if table else _requests(problems, targets, device, refs, pinned)
+        )
         entries = entries_of(name, builder.build(requests))
     for file, text in render(name, entries).items():
         write_whole(output / file, [text])
@@ -99,6 +103,23 @@ def export(
     notice(f"saved {output}")
     if not all(row["checked_on"] for row in rows):
         notice(f"first choices are unchecked; on a GPU, build and run {name}_check, or pass {output} to run --kernel")
+
+
+def _requests(
+    problems: list["Problem"], targets: list["Target"], device: str, refs: list["KernelRef"], pinned: dict[str, str]
+) -> list["Request"]:
+    from convprof.backends.discovery import gpu_count
+    from convprof.export.choosing import Request, tuned_requests
+    from convprof.measure.supervisor import Supervisor
+
+    if device != "cpu" and (device != "auto" or gpu_count()):
+        with Supervisor(device, refs, _TIMEOUT_S) as supervisor:
+            if not targets or any(each.capability == supervisor.target.capability for each in targets):
+                notice(f"checking and timing the kernels on {supervisor.machine.device}")
+                return tuned_requests(supervisor, problems, pinned, targets)
+    if not targets:
+        raise InputError("there is no GPU to find winners on; give --arch, such as sm_90a, for unchecked first choices")
+    return [Request(problem, target) for problem in problems for target in targets]
 
 
 def _tuning_table(selection: "Selection", pinned: dict[str, str]) -> "TuningTable | None":

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from convprof.cli.options import (
+    arch_option,
     config_option,
     device_option,
     has_kernels,
@@ -20,6 +21,7 @@ from convprof.cli.options import (
     seed_option,
     set_option,
     timeout_option,
+    with_arch,
 )
 from convprof.errors import Exit, InputError
 from convprof.text import notice, printable
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
 @set_option
 @config_option
 @device_option
+@arch_option
 @timeout_option(30)
 @click.option(
     "-o",
@@ -63,6 +66,7 @@ def fuzz(
     overrides: tuple[str, ...],
     pinned: dict[str, str],
     device: str,
+    arch: str | None,
     timeout: float,
     output: Path | None,
     force: bool,
@@ -90,7 +94,7 @@ def fuzz(
         _print_failure(failure)
         write_whole(path, _problem_file(fuzzer.failures))
 
-    with Supervisor(device, refs, timeout, traces_faults=False) as supervisor:
+    with Supervisor(with_arch(device, arch), refs, timeout, traces_faults=False) as supervisor:
         introduce(supervisor, device)
         if not has_kernels(supervisor):
             return Exit.NOTHING_RAN

@@ -157,9 +157,19 @@ config_option = click.option(
 device_option = click.option(
     "--device", default="auto", show_default=True, metavar="auto|cpu|cuda[:N]", help="Where to run."
 )
+arch_option = click.option(
+    "--arch", metavar="ARCH", help="Run the code for this older architecture, such as sm_75, through PTX."
+)
 seed_option = click.option(
     "--seed", type=click.IntRange(0, 2**53), default=0, metavar="N", help="Of the inputs. [default: 0]"
 )
+
+
+def with_arch(device: str, arch: str | None) -> str:
+    """The name by which a worker opens the device."""
+    from convprof.backends.target import typical_target
+
+    return f"{device}@{typical_target(arch).arch}" if arch is not None else device
 
 
 def timeout_option(default_s: float) -> Callable[[_Command], _Command]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from convprof.cli.options import (
+    arch_option,
     config_options,
     exit_status,
     has_kernels,
@@ -25,6 +26,7 @@ from convprof.cli.options import (
     source_options,
     timing_options,
     verbose_option,
+    with_arch,
 )
 from convprof.errors import Exit, InputError
 from convprof.text import notice
@@ -66,6 +68,7 @@ def _parse_shard(_context: click.Context, _parameter: click.Parameter, text: str
 @kernel_option
 @config_options
 @timing_options
+@arch_option
 @click.option(
     "--cluster",
     metavar="local|auto|ray://HOST:PORT",
@@ -103,6 +106,7 @@ def run(
     selection: "Selection",
     kernels: tuple[str, ...],
     device: str,
+    arch: str | None,
     timeout: float,
     budget: float | None,
     cluster: str | None,
@@ -140,8 +144,10 @@ def run(
 
     path = _output_path(output, resume, force)
     sanitizers = tuple(dict.fromkeys(sanitizers or ["memcheck"] * sanitize))
-    if sanitizers and _is_fleet(device, cluster):
-        raise InputError("--sanitize runs on one GPU of this machine; pass --device cuda:N, and no --cluster")
+    if (sanitizers or arch) and _is_fleet(device, cluster):
+        option = "--arch" if arch else "--sanitize"
+        raise InputError(f"{option} runs on one GPU of this machine; pass --device cuda:N, and no --cluster")
+    device = with_arch(device, arch)
     problems = ProblemSpool(each for each in mentions(selection) if not shard or shard.takes(each[1]))
     with closing(problems), closing(CaseIndex()) as index:
         refs, settings = select(kernels), Settings(**options)

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from convprof.backends.target import Target, typical_target
 from convprof.errors import InputError
@@ -14,8 +16,11 @@ from convprof.kernel.loading import load
 from convprof.kernel.pins import require_offered
 from convprof.measure.building import compiler_threads, offered_configs
 from convprof.measure.messages import classify
+from convprof.measure.supervisor import Supervisor, check_pins
+from convprof.measure.tune import Tuner
 from convprof.problems.problem import Problem
 from convprof.store.case import Config, Status
+from convprof.store.header import Settings
 from convprof.store.tuning_table import Limits, Winner
 
 
@@ -62,6 +67,23 @@ def table_requests(winners: Sequence[Winner], targets: Sequence[Target]) -> list
     return requests
 
 
+def tuned_requests(
+    supervisor: Supervisor, problems: Sequence[Problem], pinned: Mapping[str, str], targets: Sequence[Target]
+) -> list[Request]:
+    """Finds the winners on the supervisor's GPU. Raises InputError if a problem has none."""
+    settings = Settings(pinned=pinned)
+    check_pins([supervisor], problems, settings)
+    with TemporaryDirectory(prefix="convprof-") as scratch:
+        tuner = Tuner(supervisor, settings, Limits(), Path(scratch, "table.jsonl"), replace=True)
+        tuner.run(problems, lambda name: None)
+    won = {winner.problem for winner in tuner.winners}
+    for problem, cases in zip(problems, tuner.cases, strict=True):
+        if problem not in won:
+            reasons = dict.fromkeys(f"\n  {case.kernel}: {case.status}: {case.reason}" for case in cases)
+            raise InputError(f"no kernel passes {problem.name} on {supervisor.machine.device}{''.join(reasons)}")
+    return table_requests(tuner.winners, targets)
+
+
 class Builder:
     def __init__(self, refs: Sequence[KernelRef], pinned: Mapping[str, str], limits: Limits) -> None:
         self._pinned, self._limits = pinned, limits
@@ -75,6 +97,11 @@ class Builder:
         self._in_order = [*named, *sorted(grouped, key=lambda each: -each.priority)]
         if not self._in_order:
             raise InputError("none of those kernels can be exported; --kernel own has convprof's")
+
+    @property
+    def kernel_names(self) -> list[str]:
+        """Of those that can be exported."""
+        return [kernel.traits.name for kernel in self._in_order]
 
     def build(self, requests: Sequence[Request]) -> list[Variant]:
         for request in requests:

@@ -21,7 +21,7 @@ from convprof.problems.inline import to_inline
 from convprof.problems.problem import Problem
 from convprof.shipped import KERNELS_DIR
 from convprof.store.case import Case, Status, as_typed
-from convprof.store.header import Machine, Settings
+from convprof.store.header import RUNNING_OLDER_CODE, Machine, Settings
 from convprof.store.roofline import floor, measured_floor
 
 CaseKey = tuple[str, str]  # a kernel's name and a config's key
@@ -176,6 +176,8 @@ class Recorder:
             words += ["--seed", str(self.job.settings.seed)]
         if self.machine.kind == "cpu":
             words += ["--device", "cpu"]
+        if self.machine.device.endswith(RUNNING_OLDER_CODE.format(self.machine.arch)):
+            words += ["--arch", self.machine.arch]
         return f'convprof run "{to_inline(self.job.problem)}" {shlex.join(words)}'
 
 

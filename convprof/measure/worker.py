@@ -40,7 +40,10 @@ def _open(request: Open, connection: Connection) -> tuple[Device, dict[str, Kern
     kernels = {}
     for ref in request.refs:
         connection.send(Step("loading", ref.name))
-        kernels[ref.name] = load(ref, device.target.kind)
+        kernel = kernels[ref.name] = load(ref, device.target.kind)
+        if device.target.through_ptx and kernel.traits.peer:
+            traits = replace(kernel.traits, missing="is a peer, and --arch does not apply to those")
+            kernels[ref.name] = replace(kernel, traits=traits)
     connection.send(Opened(device.machine, device.target, tuple(kernel.traits for kernel in kernels.values())))
     return device, kernels
 

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 
+RUNNING_OLDER_CODE = " running {} code"  # ends the name of a device under `run --arch`
+
 
 @dataclass(frozen=True, slots=True)
 class Machine:

@@ -1,4 +1,4 @@
-"""Any convolution on mma.sync and cp.async, from sm_80 on, with the shape compiled in or given at run time."""
+"""Any convolution on mma.sync and cp.async, from sm_75 on, with the shape compiled in or given at run time."""
 
 from convprof.kernel import Problem, Target
 
@@ -10,13 +10,13 @@ DEVICE = "cuda"
 FEATURES = ("epilogue", "view", "filter_scale")
 DETERMINISTIC = True
 QUICK_CONFIGS = 4
-ARCHS = ("sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
+ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 
 
 def _refusal(problem: Problem, target: Target) -> str | None:
     if limit := gemm_of(problem, 0).unmet_limit():
         return f"needs {limit}; direct takes this problem"
-    need = unmet_tensor_core_need(problem, target)
+    need = unmet_tensor_core_need(problem, target, runs_on_turing=True)
     return need and f"needs {need}; simt takes this problem"
 
 

@@ -61,11 +61,17 @@ class _MmaPlan(GemmPlan, OccupancyPlan):
         for gemm in (gemm_of(problem, fold) for fold in range(1 + is_narrow)):
             if not (gemm.unmet_limit() or gemm.has_oversized_copy):
                 plans = (cls(problem, hardware, *tiling, gemm.fold) for tiling in _TILINGS)
+                plans = plans if hardware.capability >= 80 else (plan._without_async_copies() for plan in plans)
                 yield from (plan for plan in plans if plan._is_sensible())
 
     @classmethod
     def pinnable(cls, problem: Problem, hardware: Hardware, ranked: Sequence[Self]) -> list[Self]:
         return [replace(plan, shapes="runtime") for plan in ranked]
+
+    def _without_async_copies(self) -> Self:
+        """Copies pass through registers. A third stage gains nothing, and large tiles need short steps."""
+        is_large = self.tile_m * self.tile_n > 64 * self.threads
+        return replace(self, stages=2, step_bytes=64 if is_large else self.step_bytes)
 
     def _is_sensible(self) -> bool:
         gemm = self.gemm

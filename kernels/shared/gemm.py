@@ -31,10 +31,13 @@ def fed_type(dtype: str) -> str:
     return "fp16" if dtype.startswith("fp8") else dtype
 
 
-def unmet_tensor_core_need(problem: Problem, target: Target, splits_fp32: bool = False) -> str | None:
+def unmet_tensor_core_need(
+    problem: Problem, target: Target, splits_fp32: bool = False, runs_on_turing: bool = False
+) -> str | None:
     if problem.dtype == "fp64" or (problem.dtype == "fp32" and not splits_fp32):
         return f"a type that tensor cores take (got {problem.dtype})"
-    return None if target.capability >= 80 else f"sm_80 or later (got {target.arch})"
+    oldest = 75 if runs_on_turing and fed_type(problem.dtype) in ("fp16", "int8") else 80
+    return None if target.capability >= oldest else f"sm_{oldest} or later for {problem.dtype} (got {target.arch})"
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,8 @@ ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 def _refusal(problem: Problem, target: Target) -> str | None:
     if limit := gemm_of(problem).unmet_limit():
         return f"needs {limit}; direct takes this problem"
-    if unmet_tensor_core_need(problem, target) or Gemm(problem, fed_type(problem.dtype)).has_oversized_copy:
+    need = unmet_tensor_core_need(problem, target, runs_on_turing=True)
+    if need or Gemm(problem, fed_type(problem.dtype)).has_oversized_copy:
         return None
     return f"leaves {problem.dtype} to tensor cores; mma takes this problem"
 

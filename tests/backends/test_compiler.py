@@ -9,7 +9,8 @@ import pytest
 
 from convprof.backends.cuda import cache
 from convprof.backends.cuda import compilers as compiler
-from convprof.backends.target import typical_target
+from convprof.backends.target import older_target, typical_target
+from convprof.errors import InputError
 from convprof.kernel import CompileError, compile_cuda, compile_library, nvcc_version
 
 SM_80 = typical_target("sm_80")
@@ -34,6 +35,15 @@ def test_every_input_of_the_compiler_is_in_the_key(source):
     variants += [{"headers": {"made.h": text}} for text in ("// one", "// two")]
     keys = {compile_cuda(source, SM_80, **variant).key for variant in variants}
     assert len(keys | {compile_cuda(source, typical_target("sm_90a")).key}) == len(variants) + 1
+
+
+def test_an_older_architecture_gets_ptx_and_its_own_shared_memory(source):
+    card = typical_target("sm_90a")
+    older = older_target(card, "sm_75")
+    assert (older.sm_count, older.shared_bytes, older_target(card, "sm_90")) == (132, 64 * 1024, card)
+    assert b".target sm_75" in compile_cuda(source, older).path.read_bytes()
+    with pytest.raises(InputError, match="this GPU is sm_90a"):
+        older_target(card, "sm_100")
 
 
 def test_the_cache_and_the_source_can_both_be_moved(source, tmp_path, monkeypatch):

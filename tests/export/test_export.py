@@ -31,7 +31,7 @@ INVALID_VALUE, OUT_OF_MEMORY, NO_BINARY_FOR_GPU, MISALIGNED_ADDRESS = 1, 2, 209,
 @pytest.fixture
 def export(cli):
     def run(*arguments, folder="out"):
-        result = cli("export", *arguments, "-o", folder, "--format", "json")
+        result = cli("export", *arguments, "--device", "cpu", "-o", folder, "--format", "json")
         assert result.exit_code == 0, result.stderr
         return result.rows
 
@@ -289,7 +289,8 @@ def assert_refused(result, message):
     ],
 )
 def test_a_launch_that_c_cannot_repeat_is_refused_in_one_line(cli, write, bound, message):
-    result = cli("export", LAYER, "--kernel", write("sized.py", SIZED.format(bound)), "--arch", "sm_80", "-o", "out")
+    kernel = write("sized.py", SIZED.format(bound))
+    result = cli("export", LAYER, "--kernel", kernel, "--arch", "sm_80", "--device", "cpu", "-o", "out")
     assert_refused(result, message)
     assert result.stderr.count("\n") == 1
 
@@ -312,7 +313,7 @@ def test_a_launch_that_c_cannot_repeat_is_refused_in_one_line(cli, write, bound,
     ],
 )
 def test_bad_options_are_refused(cli, arguments, message):
-    assert_refused(cli("export", LAYER, *arguments, "-o", "out"), message)
+    assert_refused(cli("export", LAYER, *arguments, "--device", "cpu", "-o", "out"), message)
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ SIMT_FOR_EVERY_TYPE = """
 
 
     def configs(problem, target):
-        return _SIMT.configs(problem, replace(target, arch="sm_75"))
+        return _SIMT.configs(problem, replace(target, arch="sm_70"))
 """
 
 
@@ -89,7 +89,7 @@ def test_simt_takes_random_problems(run_cases, dtype, op):
     assert (troubles(result), result.exit_code) == ([], 0)
 
 
-def test_simt_takes_every_type_before_sm_80(run_cases, write):
+def test_simt_takes_every_type_before_sm_75(run_cases, write):
     problems = [*random_problems(seed=3, count=10), *with_any_storage(4, wide_problems(4, 8))]
     result = first_choices(run_cases, write("older.py", SIMT_FOR_EVERY_TYPE), *problems)
     assert (troubles(result), result.exit_code) == ([], 0)

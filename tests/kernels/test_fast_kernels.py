@@ -82,7 +82,7 @@ def test_run_time_shapes_need_one_binary(cli, tmp_path, monkeypatch):
     [
         ("hopper", "dtype=fp64", "sm_90a", "simt takes this problem"),
         ("hopper", "dtype=int8 op=wgrad", "sm_90a", "mma takes this problem"),
-        ("mma", "dtype=fp16", "sm_75", "sm_80 or later"),
+        ("mma", "dtype=bf16", "sm_75", "sm_80 or later for bf16"),
         ("mma", "groups=16 n=1000000", "sm_80", "too large a copy"),
         ("mma", "dtype=fp32", "sm_80", "simt takes this problem"),
         ("grouped", "groups=4 dtype=int8", "sm_80", "mma takes this problem"),

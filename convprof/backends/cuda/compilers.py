@@ -96,6 +96,10 @@ def _macro_flags(defines: Mapping[str, int | str] | None) -> list[str]:
     return [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in (defines or {}).items()]
 
 
+def _virtual(target: Target) -> str:
+    return target.arch.replace("sm_", "compute_")
+
+
 def cache_key(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
@@ -110,13 +114,14 @@ def compile_cuda(
     library: HeaderLibrary | None = None,
     options: Sequence[str] = (),
 ) -> Binary:
-    """Compile a `.cu` file (a Path) or source text (a str) to a cubin, or find it in the cache.
+    """Compile a `.cu` file (a Path) or source text (a str) to a cubin or to PTX, or find it in the cache.
 
     `headers` gives the text of generated headers by the names under which the source includes them.
     """
     path, text = (source, source.read_bytes()) if isinstance(source, Path) else (Path("source.cu"), source.encode())
     generated = dict(headers or {})
-    flags = [f"-arch={target.arch}", "--ptxas-options=-v", *options]
+    form, arch = ("PTX", _virtual(target)) if target.through_ptx else ("CUBIN", target.arch)
+    flags = [f"-arch={arch}", "--ptxas-options=-v", *options]
     if not any(flag.startswith(("-std", "--std")) for flag in flags):
         flags.append("-std=c++17")
     flags += _macro_flags(defines)
@@ -127,9 +132,9 @@ def compile_cuda(
 
     def compile_it() -> tuple[bytes | None, str]:
         _require_supported(target)
-        return recipe.compile("CUBIN")
+        return recipe.compile(form)
 
-    return Binary.from_log(key, *cached(key, ".cubin", compile_it), recipe)
+    return Binary.from_log(key, *cached(key, f".{form.lower()}", compile_it), recipe)
 
 
 def compile_library(
@@ -147,7 +152,7 @@ def compile_library(
     """
     if not (version := nvcc_version()):
         raise CompileError("nvcc was not found; install the CUDA toolkit, and put nvcc on PATH or set CUDA_HOME")
-    code = f"-gencode=arch={target.arch.replace('sm_', 'compute_')},code={target.arch}"
+    code = f"-gencode=arch={_virtual(target)},code={_virtual(target) if target.through_ptx else target.arch}"
     common, own = ["-O2", "-std=c++17", code, "-Xptxas=-v"], [*options, *_macro_flags(defines)]
     flags, text = ["--shared", *common, *_SELF_CONTAINED, *own], source.read_bytes()
     content = hash_with_includes(text, source.parent, include_dirs)

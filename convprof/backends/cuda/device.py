@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 
 import cupy
@@ -15,9 +16,9 @@ from convprof.backends.cuda.driver import checked
 from convprof.backends.cuda.nvml import Sensors
 from convprof.backends.device import Array, Device, Launch, Replay
 from convprof.backends.discovery import gpu_uuid
-from convprof.backends.target import Target, arch_name
+from convprof.backends.target import Target, arch_name, older_target
 from convprof.store.case import Conditions
-from convprof.store.header import Machine
+from convprof.store.header import RUNNING_OLDER_CODE, Machine
 from convprof.store.roofline import peak_tflops
 
 # This takes one pass and no temporaries. Non-negative doubles sort as their bits do, with NaNs last.
@@ -82,14 +83,17 @@ class CudaDevice(Device):
     xp = cupy
     slice_elements = 1 << 26
 
-    def __init__(self, index: int) -> None:
+    def __init__(self, index: int, arch: str = "") -> None:
         self._device = cupy.cuda.Device(index)
         self._device.use()
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._stream.use()
         self.stream = self._stream.ptr
         self.target, machine, self._sensors = describe(index)
+        self.target = older_target(self.target, arch) if arch else self.target
         self.machine = with_ceilings(machine)
+        if self.target.through_ptx:
+            self.machine = replace(self.machine, device=f"{machine.device}{RUNNING_OLDER_CODE.format(arch)}", arch=arch)
         self._flag = cupy.zeros(1, "int32")
 
     def address(self, array: Array) -> int:
