@@ -1,4 +1,4 @@
-"""ConvNeXt-T and MobileNetV2, as their papers describe them, with random weights."""
+"""Models as their papers describe them, with random weights."""
 
 import torch
 from torch import nn
@@ -51,3 +51,24 @@ def mobilenet_v2() -> nn.Module:
             layers.append((Residual if (c, stride) == (k, 1) else nn.Sequential)(*block))
             c = k
     return nn.Sequential(*layers, *_normed(c, 1280), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(1280, 1000))
+
+
+class DecoderBlock(nn.Module):
+    def __init__(self, c: int, k: int) -> None:
+        super().__init__()
+        self.first = nn.Sequential(nn.GroupNorm(32, c), nn.SiLU(), nn.Conv2d(c, k, 3, padding=1))
+        self.second = nn.Sequential(nn.GroupNorm(32, k), nn.SiLU(), nn.Conv2d(k, k, 3, padding=1))
+        self.skip = nn.Identity() if c == k else nn.Conv2d(c, k, 1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.second(self.first(x)) + self.skip(x)
+
+
+def latent_decoder() -> nn.Module:
+    """The decoder of a latent diffusion model, less its one attention layer. It makes an image 8 times as wide."""
+    layers, c = [nn.Conv2d(4, 512, 3, padding=1), DecoderBlock(512, 512), DecoderBlock(512, 512)], 512
+    for stage, k in enumerate((512, 512, 256, 128)):
+        layers += [nn.Upsample(scale_factor=2), nn.Conv2d(c, c, 3, padding=1)] if stage else []
+        layers += [DecoderBlock(c, k), DecoderBlock(k, k), DecoderBlock(k, k)]
+        c = k
+    return nn.Sequential(*layers, nn.GroupNorm(32, c), nn.SiLU(), nn.Conv2d(c, 3, 3, padding=1))

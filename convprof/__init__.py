@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from convprof.api.conv import conv, conv_transpose
-    from convprof.api.models import capture, swap
+    from convprof.api.models import capture, optimize, swap
     from convprof.api.plan import ConvPlan
     from convprof.api.runs import load_run, run
     from convprof.errors import InputError, MismatchError, TableWarning
@@ -20,6 +20,7 @@ __all__ = [
     "conv",
     "conv_transpose",
     "load_run",
+    "optimize",
     "run",
     "swap",
 ]
@@ -28,7 +29,7 @@ __version__ = "0.1.0"
 _NAMES = {
     "api.conv": ("conv", "conv_transpose"),
     "api.plan": ("ConvPlan",),
-    "api.models": ("capture", "swap"),
+    "api.models": ("capture", "optimize", "swap"),
     "api.runs": ("load_run", "run"),
     "errors": ("InputError", "MismatchError", "TableWarning"),
 }

@@ -172,6 +172,10 @@ class Chooser:
             yield from sorted((_loaded(ref, kind) for ref in wanted), key=lambda each: -each.priority)
 
 
+def own_kernels() -> list[Kernel]:
+    return [kernel for ref in select(["own"]) if not (kernel := _loaded(ref, "cpu")).traits.peer]
+
+
 def _configs(kernel: Kernel, problem: Problem, device: TensorDevice) -> list[Config]:
     with device.made_current(0):
         return device.run(all_configs, kernel, problem, device.target, {})

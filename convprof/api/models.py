@@ -1,11 +1,11 @@
-"""Whole PyTorch models: `capture` records their convolutions, and `swap` hands those to a tuning table's winners."""
+"""Whole PyTorch models: `capture` records their convolutions, and `swap` and `optimize` hand those to kernels."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from convprof.api.arrays import library_of
 from convprof.api.dispatch import AnyPath, Kernels, chooser_for, text, texts, warn
@@ -19,6 +19,9 @@ from convprof.problems.mistakes import Mistake, Mistakes
 from convprof.problems.problem import Axes, Problem
 from convprof.problems.sweeps import expand
 from convprof.problems.yaml_file import yaml_lines
+
+if TYPE_CHECKING:
+    from convprof.api.compiler.optimize import Report
 
 
 def _require_torch(function: str) -> None:
@@ -103,9 +106,27 @@ def swap(model: _Model, table: AnyPath, *, kernels: Kernels = ()) -> _Model:
     return model
 
 
-def _layers(model: Any, kinds: tuple[type, ...]) -> dict[str, Any]:
+def optimize(
+    model: Any, *inputs: Any, mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> tuple[Any, "Report"]:
+    """Compile the model for these inputs with convprof's back end, and return it with a report that can be printed.
+
+    If the result is not faster, the model is returned as it was. `mode` and `options` are those of torch.compile.
+    """
+    _require_torch("optimize")
+    from convprof.api.compiler.optimize import optimized
+
+    _require_module(model)
+    return optimized(model, inputs, mode, options)
+
+
+def _require_module(model: Any) -> None:
     if not hasattr(model, "named_modules"):
         raise MismatchError(f"model is a {type(model).__name__}; pass a torch.nn.Module")
+
+
+def _layers(model: Any, kinds: tuple[type, ...]) -> dict[str, Any]:
+    _require_module(model)
     return {name or "the model": each for name, each in model.named_modules() if isinstance(each, kinds)}
 
 

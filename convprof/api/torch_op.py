@@ -89,7 +89,7 @@ def _cast(tensor: Any, dtype: Any) -> Any:
     return tensor.to(dtype=dtype)
 
 
-class _Pass:
+class KernelCall:
     """Calls one built kernel on PyTorch tensors. The argument for the tensor that it writes may be None."""
 
     def __init__(self, case: BuiltCase, library: ArrayLibrary) -> None:
@@ -98,16 +98,16 @@ class _Pass:
         # The properties of the last tensors that passed the checks and needed no copy.
         self._packed: dict[str, tuple[Any, ...]] = {}
 
-    def __call__(self, x: Any, w: Any, y: Any, bias: Any) -> Any:
+    def __call__(self, x: Any, w: Any, y: Any, bias: Any, residual: Any = None) -> Any:
         case, library, ready = self._case, self._library, self._ready
         stream, result, written = library.current_stream(), library.empty(*self._result), case.written
         x = result if written == "x" else ready("x", x, stream)
         w = result if written == "w" else ready("w", w, stream)
         y = result if written == "y" else ready("y", y, stream)
         bias = None if bias is None else ready("bias", bias, stream)
-        case.call(
-            library, x.data_ptr(), w.data_ptr(), y.data_ptr(), 0 if bias is None else bias.data_ptr(), None, stream
-        )
+        residual = None if residual is None else ready("residual", residual, stream)
+        bias_at, extras = 0 if bias is None else bias.data_ptr(), () if residual is None else (residual.data_ptr(),)
+        case.call(library, x.data_ptr(), w.data_ptr(), y.data_ptr(), bias_at, None, stream, *extras)
         return result
 
     def _ready(self, name: str, tensor: Any, stream: int) -> Any:
@@ -130,9 +130,9 @@ class ConvPasses:
 
     def __init__(self, geometry: Geometry, channels_last: bool, chooser: Chooser, winners_only: bool) -> None:
         self._geometry, self._last, self._chooser, self._winners_only = geometry, channels_last, chooser, winners_only
-        self._passes: dict[tuple[str, bool, bool], _Pass | None] = {}
+        self._passes: dict[tuple[str, bool, bool], KernelCall | None] = {}
 
-    def _pass(self, op: str, x: Any, w: Any, bias: Any) -> _Pass | None:
+    def _pass(self, op: str, x: Any, w: Any, bias: Any) -> KernelCall | None:
         # The TF32 flag is read on every call, as PyTorch does, because it may change before the backward pass.
         try:
             return self._passes[op, bias is None, x.dtype is torch.float32 and x.is_cuda and allows_tf32()]
@@ -142,7 +142,7 @@ class ConvPasses:
         library, chooser = library_of("input", x), self._chooser
         case = chooser.tuned(problem, library) if self._winners_only else chooser.case((problem,), library)
         is_pytorchs = self._winners_only and case and case.kernel.traits.name == "torch"
-        found = _Pass(case, library) if case and not is_pytorchs else None
+        found = KernelCall(case, library) if case and not is_pytorchs else None
         self._passes[op, bias is None, problem.dtype == "tf32"] = found
         return found
 

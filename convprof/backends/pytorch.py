@@ -4,7 +4,7 @@ The private ones take less host time, or reach state that has no public accessor
 so that a call pays nothing for the choice.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -123,3 +123,39 @@ FLAGS = {
     ),
     **{key: Flag(partial(fp32_precision, *key), partial(_set_fp32_precision, *key)) for key in _PRECISION_OWNERS},
 }
+
+
+class InductorHooks:
+    """What the back end of torch.compile needs of Inductor. None of it is public, so there is no fallback.
+
+    Raises ImportError or AttributeError on a release that lacks a part.
+    """
+
+    def __init__(self) -> None:
+        from torch._inductor import compile as compile_by_inductor
+        from torch._inductor import config, list_mode_options
+        from torch._inductor.custom_graph_pass import CustomGraphPass
+        from torch._inductor.graph import GraphLowering
+        from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+        self._config, self._mode_options = config, list_mode_options
+        self.compile, self.graph_pass, self.real_tensors = compile_by_inductor, CustomGraphPass, unset_fake_temporarily
+        self.prefers_channels_last = GraphLowering.decide_layout_opt
+        self.unchecked_index = torch.ops.aten._unsafe_index.Tensor
+        changed = ("post_grad_custom_post_pass", "layout_optimization", "force_layout_optimization")
+        self._changed = {name: getattr(config, name) for name in changed}
+
+    def settings(self, mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+        """For `compile`. They include all that the back end changes, so that Inductor restores it afterwards."""
+        given = {name.replace("-", "_"): value for name, value in options.items()}
+        return {**self._changed, **self._mode_options(mode or "default"), **given}
+
+    def keep_layout(self, channels_last: bool) -> None:
+        """Fixes Inductor's choice for the graph that it is compiling."""
+        self._config.layout_optimization = self._config.force_layout_optimization = channels_last
+
+
+def plain_inductor(graph: Any, inputs: Sequence[Any], mode: str | None, options: Mapping[str, Any] | None) -> Any:
+    """Compiles a graph as torch.compile's default back end does."""
+    wrapper = _private("_TorchCompileInductorWrapper")
+    return wrapper(mode, options, None)(graph, inputs) if wrapper else graph.forward

@@ -1,0 +1,34 @@
+"""Reads and extends a graph of ATen operators, in which each node knows the shape and the type of its result."""
+
+from typing import Any
+
+import torch
+from torch.fx import Node, map_arg
+
+aten, prims = torch.ops.aten, torch.ops.prims
+CONVERT = prims.convert_element_type.default
+
+
+def value(node: Node) -> Any:
+    """A fake tensor like the node's result, or None."""
+    return node.meta.get("val")
+
+
+def emit(target: Any, *arguments: Any) -> Node:
+    """Adds a call at the graph's insertion point. The first argument is a node."""
+    node = arguments[0].graph.call_function(target, arguments)
+    node.meta["val"] = target(*map_arg(arguments, value))
+    return node
+
+
+def converted(node: Node, dtype: Any) -> Node:
+    return node if value(node).dtype == dtype else emit(CONVERT, node, dtype)
+
+
+def math_type(dtype: Any) -> Any:
+    """The type in which Inductor and an epilogue compute on elements of this type."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def size_bytes(node: Node) -> int:
+    return int(value(node).numel() * value(node).element_size())

@@ -1,0 +1,160 @@
+"""Finds the convolutions of a graph, states each with what it can fuse as a problem, and replaces it by a kernel."""
+
+import operator
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from convprof.api.arrays import dtype_named
+from convprof.api.compiler.epilogues import Epilogue, longest_epilogue
+from convprof.api.compiler.graphs import aten, converted, emit, math_type, size_bytes, value
+from convprof.api.compiler.inputs import Input, smallest_input
+from convprof.api.compiler.operator import Choice
+from convprof.api.geometry import Geometry, geometry_of, problem_of
+from convprof.api.torch_library import allows_tf32
+from convprof.backends.pytorch import InductorHooks, has_channels_last_strides
+from convprof.errors import MismatchError
+from convprof.problems.importers.findings import fields_of
+from convprof.problems.problem import Problem, span_of, strides_of
+
+_FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
+_GRADIENTS = ("dgrad", "wgrad")  # in the order of convolution_backward's results
+_READ_MEMORY = (_FORWARD, _BACKWARD, "output")  # Inductor fuses nothing into these
+
+
+class Pass(NamedTuple):
+    """One result of a convolution operator."""
+
+    op: str
+    call: Any
+    result: Node
+
+    @property
+    def name(self) -> str:
+        """The path of the module that made the call, or else the node's name."""
+        modules = self.call.meta.get("nn_module_stack") or self.call.meta.get("fwd_nn_module_stack") or {}
+        path = next((path for path, _ in reversed(modules.values())), "")
+        return ".".join(word for word in re.findall(r"\w+", path)[2:] if word != "_modules") or str(self.call.name)
+
+
+def passes_of(graph: Graph) -> Iterator[Pass]:
+    for node in graph.nodes:
+        if node.target is _FORWARD:
+            yield Pass("fprop", node, node)
+        elif node.target is _BACKWARD:
+            picks = [user for user in node.users if user.target is operator.getitem and user.args[1] < len(_GRADIENTS)]
+            yield from (Pass(_GRADIENTS[pick.args[1]], node, pick) for pick in picks if value(pick) is not None)
+
+
+@dataclass(frozen=True)
+class Layer:
+    plain: Problem  # what Inductor would leave to PyTorch
+    fused: Problem
+    saved_bytes: int  # the memory traffic of the pointwise kernels that Inductor then no longer needs
+    source: Input
+    other: Node  # the filter, or in wgrad the output's gradient
+    bias: Node | None
+    epilogue: Epilogue
+
+    def replace_by(self, choice: Choice, replaced: dict[Node, Node]) -> None:
+        """`replaced` has the new node for each that an earlier layer has replaced."""
+        last, problem = self.epilogue.nodes[-1], self.fused
+
+        def now(node: Any) -> Any:
+            return replaced.get(node, node)
+
+        with last.graph.inserting_before(last):
+            per_channel = tuple((target, now(operand)) for target, operand in self.epilogue.per_channel)
+            scale, bias = replace(self.epilogue, per_channel=per_channel).emit_scale_and_bias(now(self.bias))
+            other = self._emit_filter(now(self.other), scale)
+            tensors = now(self.source.node), other, bias, now(self.epilogue.residual)
+            node = emit(torch.ops.convprof.layer.default, *tensors, choice.text)
+        # Inductor has the producers write these strides, which spares the operator a copy.
+        wanted = [each and _dense(value(each), problem.channels_last) for each in tensors]
+        node.meta["eager_input_vals"] = (*wanted, choice.text), {}
+        last.replace_all_uses_with(node)
+        replaced[last] = node
+
+    def _emit_filter(self, given: Node, scale: Node | None) -> Node:
+        if not scale and not self.source.upsampling:
+            return given
+        dtype = value(given).dtype
+        w = converted(given, math_type(dtype))
+        if scale:
+            shape = [1] * value(w).dim()
+            shape[self.plain.transposed] = -1
+            w = emit(aten.mul.Tensor, w, emit(aten.reshape.default, scale, shape))
+        return converted(self.source.emit_filter(w) if self.source.upsampling else w, dtype)
+
+
+def _dense(like: Any, channels_last: bool) -> Any:
+    shape = tuple(like.shape)
+    return like.new_empty_strided(shape, strides_of(shape, channels_last) if len(shape) > 1 else (1,))
+
+
+def layer_of(found: Pass, taken: set[Node], prefers_channels_last: bool, hooks: InductorHooks) -> Layer:
+    """Raises MismatchError, with the reason, if no problem states it. `taken` has the nodes of other epilogues."""
+    if found.op == "fprop":
+        dy, (x, w, bias, *steps) = None, found.call.args
+    else:
+        bias, (dy, x, w, _, *steps, _) = None, found.call.args
+    if not all(isinstance(size, int) for each in (x, w, found.result) for size in value(each).shape):
+        raise MismatchError("its shape is dynamic")
+    x_like, w_like = value(x), value(w)
+    if not x_like.is_floating_point() or {value(each).dtype for each in (w, bias, dy) if each} != {x_like.dtype}:
+        raise MismatchError("its tensors are not of one floating-point type")
+    stride, pad, dilation, transposed, output_pad, groups = steps
+    geometry = geometry_of(w_like.shape, stride, pad, dilation, groups, transposed, output_pad if transposed else 0)
+    is_last = has_channels_last_strides(x_like) or has_channels_last_strides(w_like)
+    is_last = is_last or (prefers_channels_last and x_like.dim() == 4)
+    is_tf32 = x_like.dtype is torch.float32 and x_like.is_cuda and allows_tf32()
+
+    def stated(source: Input, expr: str | None = None) -> Problem:
+        dtype, op = "tf32" if is_tf32 else dtype_named(x_like.dtype), "wgrad" if found.op == "wgrad" else "fprop"
+        shapes = tuple(value(source.node).shape), source.filter_shape
+        return problem_of(*shapes, source.geometry, dtype, is_last, op, fields_of({"epilogue.expr": expr}))
+
+    given = Input(x, geometry, tuple(w_like.shape))
+    if found.op == "wgrad":
+        return Layer(stated(given), stated(given), 0, given, dy, None, Epilogue((found.result,)))
+    if found.op == "dgrad":
+        given = Input(dy, _adjoint(given, value(dy).shape), given.filter_shape)
+    plain = stated(given)
+    if plain.shape("y") != value(found.result).shape:
+        raise MismatchError("its output padding is not below its stride")
+    source = smallest_input(given, hooks)
+    epilogue = longest_epilogue(found.result, taken, may_scale=groups == 1 or not plain.transposed)
+    fused = stated(source, epilogue.expr(bias is not None))
+    return Layer(plain, fused, _saved_bytes(given, source, epilogue, bias), source, w, bias, epilogue)
+
+
+def _adjoint(forward: Input, dy_shape: Any) -> Geometry:
+    """A dgrad is the fprop of the transposed layer. Stated so, it can have an epilogue."""
+    geometry, sizes = forward.geometry, value(forward.node).shape[2:]
+    spans = map(span_of, forward.filter_shape[2:], geometry.dilation)
+    axes = zip(sizes, dy_shape[2:], geometry.stride, spans, geometry.pad, strict=True)
+    unreached = [size - (out - 1) * stride - span + sum(pad) for size, out, stride, span, pad in axes]
+    output_pad = tuple(0 if geometry.transposed else each for each in unreached)
+    return replace(geometry, transposed=not geometry.transposed, output_pad=output_pad)
+
+
+def _saved_bytes(given: Input, source: Input, epilogue: Epilogue, bias: Node | None) -> int:
+    """An epilogue saves no pass if Inductor could have fused it into the operators that follow."""
+    last = epilogue.nodes[-1]
+    is_a_pass = (bias or len(epilogue.nodes) > 1) and any(user.target in _READ_MEMORY for user in last.users)
+    accesses = 2 * bool(is_a_pass) + bool(epilogue.residual)
+    return accesses * size_bytes(last) + size_bytes(given.node) - size_bytes(source.node)
+
+
+def drop_replaced(graph: Graph) -> None:
+    """Removes the dead nodes, and has convolution_backward compute only the gradients that are still its own."""
+    graph.eliminate_dead_code()
+    for node in graph.find_nodes(op="call_function", target=_BACKWARD):
+        if all(user.target is operator.getitem for user in node.users):
+            used = {user.args[1] for user in node.users}
+            node.update_arg(len(node.args) - 1, [wanted and at in used for at, wanted in enumerate(node.args[-1])])
+            node.meta["val"] = _BACKWARD(*torch.fx.map_arg(node.args, value))

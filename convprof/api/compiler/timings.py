@@ -1,0 +1,78 @@
+"""Checks and times layers in a worker process, and keeps each problem's fastest in the cache."""
+
+from collections.abc import Collection
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import msgspec
+import torch
+
+from convprof import __version__
+from convprof.analysis.best import kernel_results, rank
+from convprof.api.devices import TensorDevice
+from convprof.api.dispatch import own_kernels
+from convprof.backends.cuda.cache import cache_dir
+from convprof.backends.cuda.compilers import cache_key
+from convprof.errors import InputError
+from convprof.files import write_whole
+from convprof.kernel.catalog import select
+from convprof.measure.messages import Job
+from convprof.measure.supervisor import Supervisor
+from convprof.problems.problem import Problem
+from convprof.store.case import Case, Config, Status
+from convprof.store.header import Settings
+
+OWN, PYTORCH = "own", "torch"
+Entrant = tuple[Problem, str]  # a problem, and OWN or PYTORCH
+
+_TIMEOUT_S = 120
+_MAY_NOT_REPEAT = (Status.OUT_OF_MEMORY, Status.TIMEOUT, Status.CRASHED)
+
+
+class Timing(msgspec.Struct, frozen=True):
+    kernel: str
+    config: Config
+    time_us: float | None  # with `prepare`, since the weights may change between any two calls
+    reason: str | None  # why there is no time
+
+
+@cache
+def sources_key() -> str:
+    """Changes with whatever code a timing rests on."""
+    return cache_key(__version__, str(torch.__version__), [kernel.traits.source_hash for kernel in own_kernels()])
+
+
+def timings(entrants: Collection[Entrant], device: TensorDevice) -> dict[Entrant, Timing]:
+    found: dict[Entrant, Timing] = {}
+    for entrant in entrants:
+        with suppress(OSError, ValueError, msgspec.MsgspecError):
+            found[entrant] = msgspec.json.decode(_path(entrant, device).read_bytes(), type=Timing)
+    if not (missing := [entrant for entrant in dict.fromkeys(entrants) if entrant not in found]):
+        return found
+    with Supervisor(device.name, select([PYTORCH, OWN]), _TIMEOUT_S) as supervisor:
+        supervisor.build_ahead([problem for problem, side in missing if side == OWN], Settings())
+        for problem, side in missing:
+            kernels = tuple(name for name in supervisor.kernels if (name == PYTORCH) == (side == PYTORCH))
+            cases = list(supervisor.measure(Job(problem, kernels, Settings(), takes_shortcuts=True)))
+            found[problem, side] = timing = _fastest(cases)
+            if not any(case.status in _MAY_NOT_REPEAT for case in cases):
+                with suppress(InputError):  # it is only a cache
+                    write_whole(_path((problem, side), device), [msgspec.json.encode(timing).decode()])
+    return found
+
+
+def _path(entrant: Entrant, device: TensorDevice) -> Path:
+    machine, (problem, side) = device.machine, entrant
+    key = cache_key(sources_key(), machine.device, machine.driver, sorted(machine.libraries.items()), problem.id, side)
+    return cache_dir() / "layers" / f"{key}.json"
+
+
+def _fastest(cases: list[Case]) -> Timing:
+    configs = [config for result in kernel_results(cases) for config in result.configs]
+    timed = [(each.time_us + (each.case.prepare_us or 0), each.case) for each in configs if each.time_us]
+    if timed:
+        time_us, case = min(timed, key=lambda each: each[0])
+        return Timing(case.kernel, case.config, time_us, None)
+    case = min(configs, key=rank).case
+    return Timing(case.kernel, case.config, None, f"{case.kernel}: {case.status}: {case.reason}")
