@@ -168,13 +168,16 @@ class Chooser:
                 raise InputError(f"kernel {name} runs on {runs_on}, and the tensors are on {device.name}")
             yield kernel
         for refs in ([ref for ref in self._refs if ref.groups], select(["own"])):
-            wanted = (ref for ref in refs if ref.is_wanted(_loaded(ref, "cpu").traits.peer))
+            wanted = (ref for ref in refs if ref.is_wanted(_loaded(ref, "cpu").traits.group))
             yield from sorted((_loaded(ref, kind) for ref in wanted), key=lambda each: -each.priority)
 
 
-def _configs(kernel: Kernel, problem: Problem, device: TensorDevice) -> list[Config]:
-    with device.made_current(0):
-        return device.run(all_configs, kernel, problem, device.target, {})
+def _configs(kernel: Kernel, problem: Problem, device: TensorDevice) -> Iterator[Config]:
+    """A kernel's further configs are slow to list, so they are listed only once they are reached."""
+    for each in (replace(kernel, more_configs=None), kernel) if kernel.more_configs else (kernel,):
+        with device.made_current(0):
+            configs = device.run(all_configs, each, problem, device.target, {})
+        yield from configs
 
 
 def _offers(kernel: Kernel, problems: Sequence[Problem], device: TensorDevice) -> Iterator[tuple[Problem, Config]]:

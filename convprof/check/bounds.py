@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import reduce
-from math import frexp, sqrt
+from math import frexp, inf, sqrt
 from typing import Any
 
 from convprof.backends.device import Array
@@ -85,18 +85,32 @@ class Ranged:
     error: Array | float
 
 
-def through_epilogue(xp: Any, problem: Problem, variables: Mapping[str, Ranged]) -> Ranged:
+def unfused_loses_bits(problem: Problem) -> bool:
+    """Whether an epilogue's values lose bits if they are stored in the output's type between its operations."""
+    return bool(problem.epilogue) and problem.out_dtype in ("fp16", "bf16")
+
+
+def through_epilogue(xp: Any, problem: Problem, variables: Mapping[str, Ranged], unfused: bool = False) -> Ranged:
+    """With `unfused`, whatever an operation reads may have been rounded to the output's type."""
     assert problem.epilogue
     roundoff = ELEMENTS[problem.math_dtype].roundoff
     out = ELEMENTS[problem.out_dtype]
     function_error = _HARDWARE_TANH_ERROR if out.bytes <= 2 and not out.is_integer else _LIBRARY_ULPS * roundoff
+
+    def as_read(node: Node) -> Ranged:
+        exact = carry(node)
+        if not unfused or node.op in ("bias", "residual", *COMPARISONS):
+            return exact
+        error = stored_error(problem.out_dtype, exact.value, exact.error)
+        may_overflow = abs(exact.value) + exact.error > out.largest
+        return Ranged(exact.value, error if node.op == "number" else xp.where(may_overflow, inf, error))
 
     def carry(node: Node) -> Ranged:
         if node.op == "number":
             return Ranged(xp.full((), node.value, "float64"), roundoff * abs(node.value))
         if not node.args:
             return variables[node.op]
-        args = [carry(arg) for arg in node.args]
+        args = [as_read(arg) for arg in node.args]
         value = ARRAY_FUNCTIONS[node.op](xp, *(arg.value for arg in args))
         error = _spread(xp, node.op, value, args)
         if node.op in _APPROXIMATED:

@@ -43,9 +43,11 @@ class Finding:
 
 
 class Checker:
-    def __init__(self, arena: Arena, keeps_operands: bool = False) -> None:
+    def __init__(self, arena: Arena, keeps_operands: bool = False, unfused: bool = False) -> None:
+        """`unfused` allows for rounding to the output's type between the operations of the epilogue."""
         self._arena, self._problem, self._xp = arena, arena.problem, arena.device.xp
-        self._expectation, self._slips = Expectation(arena, self._problem), SlipFinder(arena)
+        self._expectation, self._slips = Expectation(arena, self._problem, unfused=unfused), SlipFinder(arena)
+        self._unfused = unfused
         self._keeps_operands = keeps_operands
         self._outputs = prod(arena.out.layout.shape)
         self._kept: dict[Pattern, list[Expected]] = {}
@@ -115,6 +117,10 @@ class Checker:
             return finding
         error, bias = (float(f"{each:.3g}") for each in (sqrt(squared_error / squared_value), product / squared_value))
         warnings = tuple(bounds.unusual_errors(self._problem, error, bias, int(outputs)))
+        if self._unfused:
+            warnings += (
+                f"its epilogue is not fused, so its bound allows for rounding each step to {self._problem.out_dtype}",
+            )
         return replace(finding, relative_error=error, error_bias=bias, warnings=warnings)
 
     def _moments(self, expected: Expected) -> Array:

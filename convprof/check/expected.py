@@ -47,7 +47,10 @@ class Expected:
 class Expectation:
     """`problem` has the shapes of the arena's. `replaced` has bits to use in place of some of its inputs."""
 
-    def __init__(self, arena: Arena, problem: Problem, replaced: Mapping[str, Array] | None = None) -> None:
+    def __init__(
+        self, arena: Arena, problem: Problem, replaced: Mapping[str, Array] | None = None, unfused: bool = False
+    ) -> None:
+        self._unfused = unfused
         self._arena, self._problem, self._xp, self._replaced = arena, problem, arena.device.xp, replaced or {}
         self.reference = Reference(self._xp, problem, arena.device.slice_elements)
 
@@ -104,6 +107,6 @@ class Expectation:
             if problem.uses(operand):
                 variables[operand] = Ranged(self._read(pattern, operand, False, part), 0.0)
         with np.errstate(all="ignore"):
-            result = through_epilogue(self._xp, problem, variables)
+            result = through_epilogue(self._xp, problem, variables, self._unfused)
             undefined = ~(abs(result.value) + result.error < math.largest)
         return result, undefined if int(undefined.view("uint8").max()) else None

@@ -38,8 +38,9 @@ def doctor() -> None:
         kernel = load(ref, "cuda" if "cuda" in usable else "cpu").traits
         ready = ", ".join(["ready", *(f"{name} {version}" for name, version in kernel.versions.items())])
         state = (kernel.missing or ready) if usable & set(kernel.devices) else no_gpu
-        group = "peers" if kernel.peer else "own"
-        kernels.append({"kernel": kernel.name, "group": group, "runs on": ", ".join(kernel.devices), "state": state})
+        kernels.append(
+            {"kernel": kernel.name, "group": kernel.group, "runs on": ", ".join(kernel.devices), "state": state}
+        )
     sets = [{"set": name, "problems": len(load_problems([name]))} for name in shipped_sets()]
     for rows in (devices, kernels, sets):
         write_table(list(rows[0]), rows, sys.stdout)

@@ -71,7 +71,7 @@ def explain(
     """
     from convprof.analysis.failures import tally
     from convprof.cli.progress import progress
-    from convprof.kernel.catalog import GROUPS, select
+    from convprof.kernel.catalog import DEFAULT_GROUPS, GROUPS, select
     from convprof.measure.explain import Explainer, with_near_problems
     from convprof.measure.runner import make_header
     from convprof.measure.supervisor import BudgetSpent, Supervisor, check_pins, introduce
@@ -86,7 +86,7 @@ def explain(
     if base in GROUPS:
         raise InputError(f"--base {base} is a group; name one kernel")
     if base is not None and base not in [ref.name for ref in refs if not ref.groups]:
-        refs, base = select([*(kernels or ["all"]), base]), select([base])[0].name
+        refs, base = select([*(kernels or DEFAULT_GROUPS), base]), select([base])[0].name
     protect(output, None, [*selection.sources, *(ref.path for ref in refs)])
     explanations: list[Explanation] = []
     with Supervisor(device, refs, timeout, budget) as supervisor:

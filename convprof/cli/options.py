@@ -133,7 +133,8 @@ def positive(_context: click.Context, _parameter: click.Parameter, value: float 
 
 
 def kernels_option(first_words: str, required: bool) -> Callable[[_Command], _Command]:
-    rest = "a group (own, peers, all), or your own .py or folder. Repeatable." + ("" if required else " [default: all]")
+    rest = "a group (own, peers, all), or your own .py or folder. Repeatable."
+    rest += "" if required else " [default: own, peers]"
     return click.option(
         "--kernel",
         "kernels",

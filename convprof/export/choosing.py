@@ -71,7 +71,7 @@ class Builder:
         for kernel in named:
             if reason := _refusal(kernel):
                 raise InputError(f"kernel {kernel.traits.name} cannot be exported: {reason}")
-        grouped = (each for ref, each in loaded if ref.groups and ref.is_wanted(False) and not _refusal(each))
+        grouped = (each for ref, each in loaded if ref.groups and ref.is_wanted("own") and not _refusal(each))
         self._in_order = [*named, *sorted(grouped, key=lambda each: -each.priority)]
         if not self._in_order:
             raise InputError("none of those kernels can be exported; --kernel own has convprof's")

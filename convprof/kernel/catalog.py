@@ -9,6 +9,7 @@ from convprof.errors import InputError
 from convprof.shipped import KERNELS_DIR
 
 GROUPS = ("all", "own", "peers")
+DEFAULT_GROUPS = ("own", "peers")  # all but the slow peers
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,8 +28,9 @@ class KernelRef:
     groups: tuple[str, ...] = ()  # the groups that brought it in; empty when it was asked for by name
     trees: Trees | None = None  # with these, it shares no module with other kernels, installed libraries aside
 
-    def is_wanted(self, peer: bool) -> bool:
-        return not self.groups or "all" in self.groups or ("peers" if peer else "own") in self.groups
+    def is_wanted(self, group: str) -> bool:
+        """`group` is the smallest that holds the kernel."""
+        return not self.groups or "all" in self.groups or group in self.groups
 
 
 def built_in_names() -> list[str]:
@@ -40,7 +42,7 @@ def select(arguments: Sequence[str]) -> list[KernelRef]:
     for ref in (_by_name(argument) for argument in arguments if argument not in GROUPS):
         if chosen.setdefault(ref.name, ref).path != ref.path:
             raise InputError(f"two kernels are called {ref.name}; rename one with --kernel NAME={ref.path}")
-    if groups := tuple(group for group in GROUPS if group in (arguments or ["all"])):
+    if groups := tuple(group for group in GROUPS if group in (arguments or DEFAULT_GROUPS)):
         for name in built_in_names():
             chosen.setdefault(name, KernelRef(name, KERNELS_DIR / name, name, groups))
     return list(chosen.values())

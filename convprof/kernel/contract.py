@@ -2,9 +2,9 @@
 
 import json
 import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from math import inf
 from numbers import Real
 from operator import attrgetter
@@ -118,6 +118,13 @@ class KernelTraits:
     slow_builds: bool = False  # no other kernel waits for them
     deterministic: bool = False  # equal inputs give equal bits, in every config
     by_group: bool = False  # a group such as `all` brought it in, and nobody asked for it by name
+    slow_peer: bool = False
+    unfused: bool = False  # it rounds to the output type after the convolution and each operation of an epilogue
+
+    @property
+    def group(self) -> str:
+        """The smallest group of `--kernel` that holds it."""
+        return "own" if not self.peer else "all" if self.slow_peer else "peers"
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +137,7 @@ class Kernel:
     bind: Callable[[Built, Operands], Bound]
     priority: int = 0  # a Python call with no winner tries the highest first
     is_isolated: bool = False  # it has modules of its own, so no other kernel's code may run beside its code
+    more_configs: Callable[[Problem, Target], Iterable[Config]] | None = None  # listed only for a full search
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,6 +145,7 @@ class Choice:
     config: Config
     default: bool  # the kernel's own first choice
     point: tuple[int, ...] = ()  # which value of each pin it has. Each point of a sweep gets a search of its own
+    is_further: bool = False  # from `more_configs`
 
 
 def choose(
@@ -156,9 +165,13 @@ def choose(
         return offered
     if offered is None or isinstance(offered, Mapping) or not all(isinstance(each, Mapping) for each in offered):
         raise TypeError("configs() must return a list of dicts, or a line saying why there are none")
+    more = kernel.more_configs(problem, target) if tune == "full" and kernel.more_configs else ()
     # Through JSON, so that a config is the same whether it is fresh or comes back from a stored run.
-    distinct = {config_key(dict(config)): json.loads(json.dumps(dict(config))) for config in offered}
-    choices = [Choice(config, index == 0) for index, config in enumerate(distinct.values())]
+    distinct = {config_key(dict(config)): json.loads(json.dumps(dict(config))) for config in chain(offered, more)}
+    first_further = len({config_key(dict(config)) for config in offered})
+    choices = [
+        Choice(config, index == 0, is_further=index >= first_further) for index, config in enumerate(distinct.values())
+    ]
     if not choices:
         return "offers no config for this problem"
     for key, text in pinned.items():

@@ -104,10 +104,13 @@ def _load(ref: KernelRef, device_kind: str | None) -> Kernel:
         slow_builds=steps is module and not builds_on_device and bool(getattr(module, "SLOW_BUILDS", False)),
         deterministic=bool(getattr(module, "DETERMINISTIC", False)),
         by_group=bool(ref.groups),
+        slow_peer=bool(getattr(module, "SLOW_PEER", False)),
+        unfused=bool(getattr(module, "UNFUSED", False)),
     )
     quick = getattr(module, "QUICK_CONFIGS", None if peer else _QUICK_CONFIGS)
     build, bind = _returning(Built, steps.build), _returning(Bound, steps.bind)
-    return Kernel(traits, features, quick, steps.configs, build, bind, int(getattr(module, "PRIORITY", 0)))
+    priority, more = int(getattr(module, "PRIORITY", 0)), getattr(steps, "more_configs", None)
+    return Kernel(traits, features, quick, steps.configs, build, bind, priority, more_configs=more)
 
 
 def _returning(kind: type[_Result], step: Callable[..., object]) -> Callable[..., _Result]:

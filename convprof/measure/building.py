@@ -124,7 +124,7 @@ def build_all(
     kernels = [
         kernel
         for ref, kernel in loaded
-        if ref.is_wanted(kernel.traits.peer) and kernel.traits.builds_ahead and target.kind in kernel.traits.devices
+        if ref.is_wanted(kernel.traits.group) and kernel.traits.builds_ahead and target.kind in kernel.traits.devices
     ]
     if checks_pins:
         require_offered(

@@ -15,6 +15,7 @@ from typing import Any
 from convprof.analysis.best import NOT_TIMED
 from convprof.analysis.rates import why_unreachable
 from convprof.backends.device import Device
+from convprof.check.bounds import unfused_loses_bits
 from convprof.check.checker import Checker, Finding
 from convprof.check.inputs import Pattern
 from convprof.check.operands import Arena, copies_for_cold_cache
@@ -68,6 +69,10 @@ def _cutoff_us(ranked: list[_Candidate]) -> float:
     return min(limits_us, default=inf) + _MARGIN_US
 
 
+def _by_point(cases: _Cases) -> list[_Cases]:
+    return [list(rivals) for _, rivals in groupby(cases, key=lambda case: case[0].point)]
+
+
 class Search:
     def __init__(
         self, device: Device, kernels: Mapping[str, Kernel], job: Job, send: Callable[[Step | Answer], None]
@@ -78,6 +83,7 @@ class Search:
         self._recorder = Recorder(job, device.machine)
         self._fastest_us: dict[tuple[str, tuple[int, ...]], float] = {}  # of what is ok, by kernel and point
         self._leaders: dict[bool, tuple[float, str]] = {}  # the best time and its kernel, of peers and of the others
+        self._checkers: dict[bool, Checker] = {}
 
     def run(self) -> None:
         if self._job.lists:
@@ -111,9 +117,12 @@ class Search:
         copies = copies_for_cold_cache(self._problem, l2_bytes) if rotate else 1
         return Arena(self._device, self._problem, self._settings.seed, copies)
 
-    @cached_property
-    def _checker(self) -> Checker:
-        return Checker(self._arena, keeps_operands=bool(self._job.dump))
+    def _checker(self, kernel: Kernel) -> Checker:
+        """A checker remembers the outputs that passed, so the two bounds cannot share one."""
+        unfused = kernel.traits.unfused and unfused_loses_bits(self._problem)
+        if unfused not in self._checkers:
+            self._checkers[unfused] = Checker(self._arena, bool(self._job.dump), unfused)
+        return self._checkers[unfused]
 
     def _report(self, kernel: Kernel, choice: Choice | None, status: Status, *texts: str | None, **more: Any) -> None:
         self._send(self._recorder.case(kernel.traits, choice, status, *texts, **more))
@@ -188,7 +197,7 @@ class Search:
         is_wanted = self._job.check and not (self._job.alone or self._job.probe or kernel.is_isolated)
         if is_wanted and self._device.target.kind == "cuda":
             with suppress(MemoryError):
-                return [_threads("references").submit(compute, each) for each in self._checker.warm_ups()]
+                return [_threads("references").submit(compute, each) for each in self._checker(kernel).warm_ups()]
         return []
 
     @property
@@ -219,10 +228,19 @@ class Search:
         return min(times_us, default=None)
 
     def _select(self, kernel: Kernel, cases: _Cases) -> list[Trial]:
-        """The trials to be timed: all that pass, or in a quick search the default and the fastest few that pass."""
+        """The trials to be timed: all that pass, or of those that are searched the default and the fastest few.
+
+        A full search too only searches a kernel's further configs, as their workspaces would not fit all at once.
+        """
         if not self._is_quick:
-            return [trial for choice, built in cases if (trial := self._admit(kernel, choice, built))]
-        points = [list(rivals) for _, rivals in groupby(cases, key=lambda case: case[0].point)]
+            searches = not self._settings.check_only and self._job.frozen is None
+            further = [case for case in cases if searches and case[0].is_further]
+            trials = [self._admit(kernel, *case) for case in cases if not (searches and case[0].is_further)]
+            return [
+                *filter(None, trials),
+                *(each for rivals in _by_point(further) for each in self._search(kernel, rivals)[0]),
+            ]
+        points = _by_point(cases)
         if self._takes_shortcuts(kernel) and len(points) == 1:
             return self._search_with_memory(kernel, cases)
         return [trial for rivals in points for trial in self._search(kernel, rivals)[0]]
@@ -280,8 +298,9 @@ class Search:
                 trial = self._start(kernel, choice, built, cutoff_us)
                 if not kernel.traits.peer or trial.rough_us <= min(cutoff_us, QUICK_CALL_US):
                     trial.capture()
-                if self._job.check and not kernel.traits.peer and trial.screen(self._checker).status is not Status.OK:
-                    self._finish(kernel, trial, trial.check(self._checker))
+                is_screened = self._job.check and not kernel.traits.peer
+                if is_screened and trial.screen(self._checker(kernel)).status is not Status.OK:
+                    self._finish(kernel, trial, trial.check(self._checker(kernel)))
                 else:
                     ranked.append(_Candidate(choice, built, trial.rough_us, trial.launches, trial))
                 del trial
@@ -304,11 +323,11 @@ class Search:
             trial = trial or self._start(kernel, choice, built)
             trial.capture()
             check = trial.screen if self._job.screens else trial.check
-            finding = check(self._checker) if self._job.check else Finding(Status.OK)
+            finding = check(self._checker(kernel)) if self._job.check else Finding(Status.OK)
             if finding.status is Status.OK:
                 if not self._settings.check_only:
                     return trial
-                finding = finding if self._job.screens else trial.check_further(self._checker)
+                finding = finding if self._job.screens else trial.check_further(self._checker(kernel))
             self._finish(kernel, trial, finding)
         return None
 
@@ -378,7 +397,7 @@ class Search:
 
     def _conclude(self, trial: Trial, timing: timer.Timing, prepare_us: float | None) -> None:
         self._send(Step("checking", trial.kernel.traits.name, trial.choice, cases=0))
-        last_us, finding = trial.last_sample(self._checker)
+        last_us, finding = trial.last_sample(self._checker(trial.kernel))
         timing, cache = timing.ending_in(last_us, trial.replay), "cold" if trial.is_cold else "warm"
         name, time_us = trial.kernel.traits.name, median(timing.samples_us)
         rivals, peer, failure = (name, trial.choice.point), trial.kernel.traits.peer, None
@@ -387,7 +406,7 @@ class Search:
         elif reason := self._why_not_its_time(trial, time_us, cache):
             failure = Finding(Status.WRONG, reason)
         elif self._job.check and time_us <= self._fastest_us.get(rivals, inf):
-            further = trial.check_further(self._checker)
+            further = trial.check_further(self._checker(trial.kernel))
             failure = further if further.status is not Status.OK else None
         if failure:
             self._finish(trial.kernel, trial, failure, needs_timing=True)

@@ -77,7 +77,7 @@ class Supervisor:
             raise
         self.machine, self.target = opened.machine, opened.target
         for ref, kernel in zip(self.refs, opened.kernels, strict=True):
-            if ref.groups and not (ref.is_wanted(kernel.peer) and self.target.kind in kernel.devices):
+            if ref.groups and not (ref.is_wanted(kernel.group) and self.target.kind in kernel.devices):
                 continue
             if ref.groups and kernel.missing:
                 self.left_out.append(kernel)
@@ -280,11 +280,12 @@ def introduce(supervisor: Supervisor, device: str) -> None:
 
 def check_pins(supervisors: Sequence[Supervisor], problems: Iterable[Problem], settings: Settings) -> None:
     """Refuses a key of `--config` that none of the kernels has, before anything is built."""
+    unpinned = Settings(tune="full") if settings.tune == "full" else Settings()
 
     def offers() -> Iterator[list[Config] | None]:
         for problem in problems:
             for supervisor in supervisors:
-                for offer in supervisor.offers(problem, supervisor.kernels, Settings()):
+                for offer in supervisor.offers(problem, supervisor.kernels, unpinned):
                     if isinstance(offer, Offered):
                         yield [choice.config for choice in offer.choices]
                     elif offer.status.failed:

@@ -1,7 +1,9 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import convprof
 from tests.sample_kernels import POINTWISE, full_form
 
 TEN_CONFIGS = "[{'tile': tile, 'swap': swap} for tile in range(5) for swap in (False, True)]"
@@ -66,3 +68,35 @@ def test_only_a_peer_with_a_good_config_may_have_bad_ones(run_cases, write, peer
     statuses = {case["config"]["error"]: case["status"] for case in result.cases}
     assert statuses == {error: "wrong" if error else "ok" for error in errors}
     assert result.exit_code == exit_code
+
+
+MORE = """
+def more_configs(problem, target):
+    open("listed", "w").close()
+    yield from ({"tile": tile, "more": True} for tile in range(6))
+    yield {"tile": 1}
+"""
+
+
+@pytest.mark.parametrize(
+    ("options", "ok", "pruned"),
+    [
+        ("--tune quick", 2, 0),
+        ("--tune full --check-only", 8, 0),
+        ("--tune full", 5, 3),
+        ("--tune full --config more=true --config tile=4", 1, 0),
+    ],
+)
+def test_further_configs_are_listed_only_for_a_full_search(run_cases, write, options, ok, pruned):
+    kernel = write("k.py", full_form([{"tile": 0}, {"tile": 1}]) + MORE)
+    result = run_cases(POINTWISE, "--kernel", kernel, *options.split())
+    assert sorted(case["status"] for case in result.cases) == ["ok"] * ok + ["pruned"] * pruned
+    assert all("more" in case["config"] for case in result.cases if case["status"] == "pruned")
+    assert Path("listed").exists() == ("full" in options)
+
+
+def test_a_python_call_lists_further_configs_only_if_it_needs_one(write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    kernel, x, w = write("k.py", full_form([{"tile": 0}]) + MORE), np.ones((1, 4, 5, 5)), np.ones((4, 4, 1, 1))
+    assert (convprof.ConvPlan(x, w, kernels=kernel).config, Path("listed").exists()) == ({"tile": 0}, False)
+    assert convprof.ConvPlan(x, w, kernels=kernel, config={"tile": 4}).config == {"tile": 4, "more": True}
