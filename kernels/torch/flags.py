@@ -15,7 +15,7 @@ from convprof.kernel import torch_flags
 _undo: list[Callable[[], None]] = []
 
 
-def with_flags(device: str, dtype: str, search: bool, convolve: Callable[[], Any]) -> Any:
+def with_flags(device: str, dtype: str, search: bool, convolve: Callable[..., Any], *tensors: Any) -> Any:
     import torch
 
     try:
@@ -25,12 +25,11 @@ def with_flags(device: str, dtype: str, search: bool, convolve: Callable[[], Any
         if torch.is_autocast_enabled(device):
             _set(partial(torch.is_autocast_enabled, device), partial(torch.set_autocast_enabled, device), False)
         backend = "cuda" if device == "cuda" else "mkldnn"
-        if (device, dtype) == ("cuda", "tf32"):
-            _require_precision(backend, "conv", ("tf32",))
-        elif dtype in ("fp32", "tf32"):
-            for op in ("conv", "matmul"):  # without cuDNN or oneDNN, a convolution is a matrix product
-                _require_precision(backend, op, ("ieee", "none"))
-        return convolve()
+        accepted = ("tf32",) if (device, dtype) == ("cuda", "tf32") else ("ieee", "none")
+        if dtype in ("fp32", "tf32"):
+            for op in ("conv", "matmul"):  # compiled, or without cuDNN or oneDNN, a convolution may be a matrix product
+                _require_precision(backend, op, accepted)
+        return convolve(*tensors)
     finally:
         _restore()
 
