@@ -1,8 +1,6 @@
-"""Loads cuDNN, its frontend and the libraries that they need, and keeps the one handle."""
+"""Loads cuDNN and the libraries that it needs, calls its functions, and keeps the one handle."""
 
 import ctypes
-import re
-import sys
 from contextlib import suppress
 from functools import cache
 from importlib import import_module
@@ -11,21 +9,21 @@ from typing import Any
 
 from convprof.kernel import cuda_extra, install_hint
 
-# How the frontend and cuDNN say that a library is at fault, and not the graph.
-_LOAD_FAILURE = re.compile(
-    r"(Unable to (load|dlopen|find symbol)|\w*(Handle Create failed|SUBLIBRARY_|PREREQUISITE)).*"
-)
 _PARTS = ("heuristic", "engines_precompiled", "engines_runtime_compiled")
+_LOAD_FAILURES = ("SUBLIBRARY_", "PREREQUISITE")  # in the name of a status that blames a library, and not the graph
+
+
+class CudnnError(RuntimeError):
+    """Its text is the name of cuDNN's status."""
+
+    @property
+    def is_load_failure(self) -> bool:
+        return any(word in str(self) for word in _LOAD_FAILURES)
 
 
 def cannot_load(cause: object) -> str:
     first_line = str(cause).strip().split("\n")[0]
     return f"cuDNN or a library that it needs did not load ({first_line[:200]}); {install_hint(cuda_extra())}"
-
-
-def load_failure_in(error: Exception) -> str | None:
-    found = _LOAD_FAILURE.search(str(error))
-    return cannot_load(found[0]) if found else None
 
 
 @cache
@@ -43,38 +41,37 @@ def backend() -> ctypes.CDLL:
             ctypes.CDLL(str(path))
     load_nvidia_dynamic_lib("nvrtc")
     load_nvidia_dynamic_lib("cublasLt")
+    library.cudnnGetErrorString.restype = ctypes.c_char_p
     return library
 
 
 def _pip_folder() -> Path | None:
-    """The frontend looks in one site-packages folder only, and so misses `pip install --user` and `--target`."""
     with suppress(ImportError):
         folders = (Path(folder, "lib") for folder in import_module("nvidia.cudnn").__path__)
         return next((folder for folder in folders if (folder / "libcudnn.so.9").exists()), None)
     return None
 
 
-@cache
-def frontend() -> Any:
-    backend()
-    # The frontend imports PyTorch if it can, which takes seconds, for a wrapper that is not used here.
-    hide_torch = "torch" not in sys.modules
-    if hide_torch:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-    try:
-        import cudnn
-    finally:
-        if hide_torch:
-            del sys.modules["torch"]
-    return cudnn
+def call(function: str, *arguments: Any) -> None:
+    if status := getattr(backend(), function)(*arguments):
+        raise CudnnError(backend().cudnnGetErrorString(status).decode())
+
+
+def version() -> tuple[int, int, int]:
+    number = backend().cudnnGetVersion()
+    return number // 10000, number // 100 % 100, number % 100
 
 
 @cache
-def handle() -> Any:
-    return frontend().create_handle()
+def handle() -> ctypes.c_void_p:
+    made = ctypes.c_void_p()
+    call("cudnnCreate", ctypes.byref(made))
+    return made
 
 
-def handle_on(stream: int) -> Any:
-    if frontend().get_stream(handle()) != stream:
-        frontend().set_stream(handle=handle(), stream=stream)
+def handle_on(stream: int) -> ctypes.c_void_p:
+    current = ctypes.c_void_p()
+    call("cudnnGetStream", handle(), ctypes.byref(current))
+    if (current.value or 0) != stream:
+        call("cudnnSetStream", handle(), ctypes.c_void_p(stream))
     return handle()

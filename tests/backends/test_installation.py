@@ -10,6 +10,9 @@ CUDNN = """
     from convprof.problems.sources import load_problems
     kernel, (problem,) = load(*select(["cudnn"]), "cuda"), load_problems(["c=8 k=8 size=8 filter=3"])
     choices = choose(kernel, problem, typical_target("{arch}"), "full", dict())
+    for choice in () if isinstance(choices, str) else choices:
+        plan, _ = kernel.build(problem, choice.config, None).state
+        assert plan.built
     result = choices if isinstance(choices, str) else [choice.config["engine"] for choice in choices]
 """
 ON_HOPPER, ON_VOLTA = CUDNN.format(arch="sm_90a"), CUDNN.format(arch="sm_70")
@@ -54,8 +57,8 @@ def test_doctor_names_a_library_that_does_not_load(stand_in):
 @pytest.mark.parametrize(
     ("refusal", "start"),
     [
-        ("No valid engine configs\nstatus: CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED", "cuDNN or a library"),
-        ("No valid engine configs", "cuDNN has no plan"),
+        ("CUDNN_STATUS_SUBLIBRARY_LOADING_FAILED", "cuDNN or a library"),
+        ("CUDNN_STATUS_NOT_SUPPORTED", "cuDNN has no plan"),
     ],
 )
 def test_a_failure_to_load_while_planning_is_not_taken_for_no_plan(stand_in, refusal, start):

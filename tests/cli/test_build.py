@@ -34,7 +34,7 @@ def compiled_built_ins():
     for name in built_in_names():
         if any((KERNELS_DIR / name).glob("*.cu")):
             module = import_module(f"kernels.{name}")
-            if not getattr(module, "SLOW_BUILDS", False):  # such a kernel's own tests compile a sample
+            if not getattr(module, "PEER", False):  # a peer's own tests compile a sample
                 yield from ((name, arch) for arch in module.ARCHS)
 
 

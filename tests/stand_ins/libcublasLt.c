@@ -24,3 +24,5 @@ int cublasLtMatmul(void* handle, long compute, void* alpha, void* a, Layout* at,
   double tflops = compute == 70 ? 60 : compute == 72 ? 1500 : compute == 77 ? 395 : at->type == 0 ? 50 : 790;
   return stand_in_clock_ms += 2.0 * at->rows * dt->rows * dt->columns / tflops / stand_in("SPEED", 1) / 1e9, 0;
 }
+
+long cublasLtGetVersion() { return 130100; }

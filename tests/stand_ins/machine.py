@@ -30,13 +30,12 @@ def built_stand_ins(tmp_path_factory):
 
     driver = build("loader/libcuda.so.1", (HERE / "libcuda.c").read_text())
     build("site/nvidia/cu13/lib/libcublasLt.so.13", (HERE / "libcublasLt.c").read_text(), "-Wl,--no-as-needed", driver)
-    build("site/nvidia/cudnn/lib/libcudnn.so.9", "long cudnnGetCudartVersion() { return 13000; }")
+    build("site/nvidia/cudnn/lib/libcudnn.so.9", (HERE / "libcudnn.c").read_text())
     for place in ("cudnn_graph", "cudnn_engines_precompiled"):
         build(f"site/nvidia/cudnn/lib/lib{place}.so.9", "")
     for major in (12, 13):
         build(f"toolkits/libcudart.so.{major}", "")
-    for module in ("pynvml.py", "cudnn.py"):
-        shutil.copy(HERE / module, root / "site")
+    shutil.copy(HERE / "pynvml.py", root / "site")
     return root
 
 
