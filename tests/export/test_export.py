@@ -238,6 +238,15 @@ def test_each_model_of_gpu_gets_its_own_winner(export, write, table, numbers_fro
     assert [mark for _, mark, _ in found] == [900, 901, 900]
 
 
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_the_examples_compile(export):
+    export(EXAMPLES / "cpp" / "layers.yaml", "--name", "net", "--arch", "sm_75")
+    search = ["-isystem", pathfinder.find_nvidia_header_directory("cudart"), "-Iout"]
+    command = ["c++", "-std=c++17", "-Wall", "-Wextra", "-fsyntax-only", *search, *EXAMPLES.glob("cpp/*.cpp")]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_a_table_gives_its_newest_winners_and_first_choices_fill_other_architectures(export, table):
     older = winner(config={"block": 256}, created="2025-01-01")
     source = table(winner(), older, winner("numpy", {}, "a CPU", "x86_64"))
