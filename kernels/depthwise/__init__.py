@@ -23,7 +23,7 @@ def _refusal(problem: Problem, target: Target) -> str | None:
     if problem.groups != problem.c or (problem.groups == 1 and problem.k > 1):
         return "takes only depthwise problems and single-channel images"
     if problem.dtype not in _DTYPES:
-        return f"needs inputs of one of {', '.join(_DTYPES)} (got {problem.dtype}); direct takes this problem"
+        return f"needs inputs of one of {', '.join(_DTYPES)} (got {problem.dtype}); mma or simt takes this problem"
     shape = shape_of(problem)
     if problem.k * problem.taps > _LONGEST_AXIS:
         return "needs filters of fewer than 2^30 elements; direct takes this problem"

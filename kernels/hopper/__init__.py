@@ -32,7 +32,7 @@ def _refusal(problem: Problem, target: Target) -> str | None:
     return None
 
 
-_TOO_LARGE = "needs too large a copy of its input; direct takes this problem"
+_TOO_LARGE = "needs too large a copy of its input; simt takes this problem"
 FAMILY = Family(
     (ForwardPlan, WgradPlan), _refusal, _TOO_LARGE, QUICK_CONFIGS, most_configs=32, restate=with_patches_as_channels
 )

@@ -160,6 +160,10 @@ class PipelinePlan(GemmPlan):
         return (costs.gather_latency_clocks + words * word) * self.team / (128 * self.producers)
 
     @property
+    def mode_slowdown(self) -> float:
+        return self.costs.gather_slowdown if self.mode.gather else 1
+
+    @property
     def memory_clocks(self) -> float:
         problem, source = self.problem, self.gemm.source
         pixels = problem.n * prod(axis.size for axis in self.gemm.window)

@@ -319,7 +319,7 @@ class ForwardPlan(PipelinePlan):
         if self.dynamic:
             busy *= 1 + self.costs.scheduler_loss / self.rounds
             memory *= self.costs.scheduler_gain
-        return ends + overlapped(busy, memory)
+        return (ends + overlapped(busy, memory)) * self.mode_slowdown
 
     @cached_property
     def _clocks(self) -> tuple[float, float]:

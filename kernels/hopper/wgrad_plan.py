@@ -194,7 +194,7 @@ class WgradPlan(PipelinePlan):
             missed_share = self.costs.wgrad_missed_share * (1 - self.hardware.l2_bytes / problem.bytes)
             memory = max(memory, missed_share * tiles * parts.steps * self.stage_bytes / self.hardware.memory_rate)
         adding = self.costs.reducer_clocks + shares * tile_bytes / self.costs.reducer_rate if parts.most > 1 else 0
-        return self.copy_clocks + overlapped(busy, memory) + adding
+        return (self.copy_clocks + overlapped(busy, memory) + adding) * self.mode_slowdown
 
     def _step_clocks(self, blocks: int) -> float:
         columns = self.piece_columns

@@ -34,6 +34,7 @@ class HopperCosts:
     cluster_split_clocks: float = 900
     copy_rate: float = 700  # of packing an input into the workspace
     launch_clocks: float = 4000
+    gather_slowdown: float = 2.5  # of a whole plan, against those that use TMA
     gather_latency_clocks: float = 900
     word_clocks: float = 12  # for each register that a gathering thread fills
     split_clocks: float = 5  # for each further bf16 part of it
