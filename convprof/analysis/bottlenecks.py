@@ -121,10 +121,11 @@ def _units(profile: Profile, counters: Counters) -> list[tuple[float, Bottleneck
     # ncu runs a launch alone, and so misses the writes that are still in L2 at its end.
     if case.limit == "memory" and case.cache == "cold" and case.floor_us and case.time_us:
         dram = max(dram, case.floor_us / case.time_us)
+    # All that DRAM delivers passes through L2, so L2 is only to blame while DRAM has room.
     units = [
         (dram, "memory", "memory bandwidth, at {:.0%} of DRAM's peak"),
         (counters.tensor_pipe, "tensor cores", "the tensor cores, which are busy {:.0%} of the time"),
-        (counters.l2, "L2", "the L2 cache, at {:.0%} of its peak"),
+        (counters.l2 if dram < _SATURATED else None, "L2", "the L2 cache, at {:.0%} of its peak"),
         (counters.fp64_pipe, "CUDA cores", "the fp64 pipe, which is busy {:.0%} of the time"),
         (counters.issue, "instructions", "its instructions, which fill {:.0%} of the issue slots"),
     ]

@@ -16,7 +16,7 @@ paths = re.findall(r'_private\(\s*"([\w.]+)"', (ROOT / "convprof/backends/pytorc
 import_module("convprof.backends")
 with pytest.MonkeyPatch.context() as patch:
     for owner, _, name in (path.rpartition(".") for path in paths):
-        patch.delattr(attrgetter(owner)(torch), name, raising=False)  # a CPU build lacks those of CUDA
+        patch.delattr(attrgetter(owner)(torch) if owner else torch, name, raising=False)  # a CPU build lacks CUDA's
     pytorch = import_module("convprof.backends.pytorch")
 assert pytorch.is_tracing is torch.jit.is_tracing and pytorch.has_dispatch_mode()
 pytorch.input_padding = lambda layer, fallback, real=pytorch.input_padding: real(None, fallback)

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from functools import partial
 from importlib.metadata import entry_points
 
 import pytest
@@ -36,12 +37,12 @@ def always_wins(monkeypatch):
     monkeypatch.setattr("convprof.api.compiler.backend._LEAST_GAIN", 0)
 
 
-def compiled(model, **options):
+def compiled(model, options=None):
     """The model, and the list that its choices will be added to."""
     from convprof.api.compiler.backend import compile_graph
 
     choices = []
-    return torch.compile(model, backend=lambda *graph: compile_graph(*graph, tell=choices.append), **options), choices
+    return torch.compile(model, backend=partial(compile_graph, options=options, tell=choices.append)), choices
 
 
 def error(found, exact):
@@ -128,6 +129,16 @@ def test_what_surrounds_a_convolution_is_fused_into_it(device, dtype, layout):
         ((15, 12), (3, 3)),
         ((10, 10), (3, 3)),
     ]
+
+
+@pytest.mark.usefixtures("always_wins")
+def test_an_upsampling_is_also_folded_under_freezing(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # or freezing replaces every convolution on a CPU
+    model, x = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(4, 6, 3, padding=1)).eval(), torch.randn(2, 4, 5, 3)
+    with torch.no_grad():
+        fast, choices = compiled(model, {"freezing": True})
+        torch.testing.assert_close(fast(x), model(x))
+    assert ["transposed=true" in each.problem for each in choices] == [True]
 
 
 class Trained(nn.Module):

@@ -1,6 +1,5 @@
 """The torch kernel computes in the problem's type whatever PyTorch's flags are, and leaves them as they were."""
 
-import os
 import subprocess
 import sys
 
@@ -90,5 +89,5 @@ def test_true_fp32_under_any_flags_which_stay_as_they_were(device, prelude):
     if prelude and device == "cuda":  # PyTorch has no public way to write cuDNN's flags once they are frozen
         script = script.replace("; backends.disable_global_flags()", "")
     command = [sys.executable, "-c", script, device]
-    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "failed\n" * 11), done.stderr

@@ -111,7 +111,8 @@ def test_hopper_gathers_random_problems_in_place(run_cases, hopper, op, dtype):
     result = run_cases(*problems, "--kernel", "hopper", "--config", "gather=true", "--check-only")
     assert failures(result) == []
     passed = [case for case in result.cases if case["status"] == "ok"]
-    assert {case["layout"][1] == "c" for case in passed} == {True, False}
+    # Unless it has to be split, an aligned input with channels last is left to TMA.
+    assert {case["layout"][1] == "c" for case in passed} >= ({True, False} if dtype == "fp32" else {True})
     assert op == "wgrad" or not any(case.get("workspace_bytes") for case in passed)
 
 

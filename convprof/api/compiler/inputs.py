@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ def _before_upsampling(given: Input, hooks: InductorHooks) -> Input:
     pad = tuple((size - 1 - before, size - 1 - after) for size, (before, after) in zip(taps, geometry.pad, strict=True))
     node = _unconverted(given.node)
     is_plain = {*geometry.stride, *geometry.dilation, geometry.groups} == {1} and min(map(min, pad)) >= 0
-    if not is_plain or node.target not in (hooks.unchecked_index, aten.index.Tensor):
+    if not is_plain or node.target is not hooks.unchecked_index:
         return given
     indexed, indices = node.args
     source = indexed if value(indexed).dtype == dtype else _unconverted(indexed)
@@ -86,6 +87,8 @@ def _unconverted(node: Node) -> Any:
 
 def _computed(index: Any) -> Any:
     """The value of an index, if it depends on no input of the graph."""
+    if isinstance(index, Node) and index.op == "get_attr":  # freezing has computed it
+        return attrgetter(index.target)(index.graph.owning_module).cpu()
     if not isinstance(index, Node) or index.target not in (prims.iota.default, *_INDEX_ARITHMETIC):
         return None
     operands = {each: _computed(each) for each in index.all_input_nodes}
