@@ -83,6 +83,8 @@ def test_a_lack_of_permission_is_named():
     ("kind", "time_us", "counters"),
     [
         ("memory", 98, Counters(dram=0.83, l2=0.77, l1=0.2, waves=1, idle_sms=0.05)),
+        ("memory", 70, Counters(dram=0.77, l2=0.84, waves=1)),
+        ("L2", 70, Counters(dram=0.3, l2=0.84, waves=1)),
         ("tensor cores", 458, Counters(tensor_pipe=0.91, dram=0.16, waves=1.6, idle_sms=0)),
         ("tail wave", 266, Counters(dram=0.29, l2=0.3, waves=1.02, idle_sms=0.41)),
         ("tail wave", 50, Counters(dram=0.29, waves=1.3, idle_sms=0.02)),
