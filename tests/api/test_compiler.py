@@ -132,12 +132,13 @@ def test_what_surrounds_a_convolution_is_fused_into_it(device, dtype, layout):
 
 
 @pytest.mark.usefixtures("always_wins")
-def test_an_upsampling_is_also_folded_under_freezing(monkeypatch):
+def test_an_upsampling_is_also_folded_under_freezing_with_channels_last(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # or freezing replaces every convolution on a CPU
-    model, x = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(4, 6, 3, padding=1)).eval(), torch.randn(2, 4, 5, 3)
+    model = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(4, 6, 3, padding=1)).eval().bfloat16()
+    x = torch.randn(2, 4, 5, 3).to(torch.bfloat16, memory_format=torch.channels_last)
     with torch.no_grad():
         fast, choices = compiled(model, {"freezing": True})
-        torch.testing.assert_close(fast(x), model(x))
+        torch.testing.assert_close(fast(x), model(x), atol=2e-2, rtol=2e-2)
     assert ["transposed=true" in each.problem for each in choices] == [True]
 
 
@@ -214,6 +215,18 @@ def test_the_name_alone_finds_the_back_end_and_a_dynamic_layer_is_left_to_induct
         for x in (torch.randn(2, 4, 9), torch.randn(3, 4, 11)):
             torch.testing.assert_close(fast(x), model(x))
     assert (len(seen), caplog.text.count("left alone: its shape is dynamic")) == (1, 1)
+
+
+def test_a_device_that_cannot_be_used_is_a_warning(monkeypatch):
+    def refuse(*arguments):
+        raise convprof.InputError("the GPU cannot be used")
+
+    monkeypatch.setattr("convprof.api.compiler.timings.Supervisor", refuse)
+    model, x = nn.Conv1d(4, 5, 3, bias=False), torch.randn(2, 4, 9)
+    fast, choices = compiled(model)
+    with pytest.warns(RuntimeWarning, match="to Inductor: the GPU cannot be used"), torch.no_grad():
+        torch.testing.assert_close(fast(x), model(x))
+    assert [each.reason for each in choices] == ["the GPU cannot be used"]
 
 
 def test_with_other_hooks_the_model_is_left_to_inductor(monkeypatch):

@@ -15,7 +15,6 @@ from convprof.api.compiler.graphs import value
 from convprof.api.compiler.layers import Layer, Pass, drop_replaced, layer_of, passes_of
 from convprof.api.compiler.operator import Choice
 from convprof.api.compiler.timings import OWN, PYTORCH, Timing, sources_key, timings
-from convprof.api.devices import TensorDevice
 from convprof.api.torch_library import allows_tf32
 from convprof.backends.cuda.compilers import cache_key
 from convprof.backends.pytorch import InductorHooks, plain_inductor
@@ -86,25 +85,32 @@ class _ConvolutionPass:
         for users_pass in passes if isinstance(passes, list | tuple) else filter(None, [passes]):
             users_pass(graph)
         channels_last = self.hooks.prefers_channels_last(graph.owning_module, is_inference=self.is_inference)
-        by_device: dict[TensorDevice, dict[Pass, Layer]] = {}
+        by_device: dict[Any, dict[Pass, Layer]] = {}
         taken: set[Node] = set()
         for found in passes_of(graph):
             try:
                 layer = layer_of(found, taken, channels_last, self.hooks)
-                by_device.setdefault(library_of("input", value(found.result)).device, {})[found] = layer
+                by_device.setdefault(value(found.result).device, {})[found] = layer
                 taken.update(layer.epilogue.nodes)
             except InputError as error:
                 self._report(LayerChoice(found.name, found.op, reason=str(error)))
         replaced: dict[Node, Node] = {}
-        for device, layers in by_device.items():
-            self._race(layers, device, replaced)
+        for layers in by_device.values():
+            self._race(layers, replaced)
         if replaced:
             drop_replaced(graph)
             self.hooks.keep_layout(channels_last)  # Inductor would decide again, from the convolutions that are left
 
-    def _race(self, layers: Mapping[Pass, Layer], device: TensorDevice, replaced: dict[Node, Node]) -> None:
+    def _race(self, layers: Mapping[Pass, Layer], replaced: dict[Node, Node]) -> None:
         entrants = [each for layer in layers.values() for each in ((layer.fused, OWN), (layer.plain, PYTORCH))]
-        times = timings(entrants, device)
+        try:
+            device = library_of("input", value(next(iter(layers)).result)).device
+            times = timings(entrants, device)
+        except InputError as error:
+            warnings.warn(f"convprof leaves the convolutions to Inductor: {error}", RuntimeWarning, stacklevel=2)
+            for found in layers:
+                self._report(LayerChoice(found.name, found.op, reason=str(error)))
+            return
         for found, layer in layers.items():
             ours = times[layer.fused, OWN]
             choice = _judge(found, layer, ours, times[layer.plain, PYTORCH], device.machine.bandwidth_gbps)

@@ -58,6 +58,7 @@ def _before_upsampling(given: Input, hooks: InductorHooks) -> Input:
     geometry, (k, c, *taps), dtype = given.geometry, given.filter_shape, value(given.node).dtype
     pad = tuple((size - 1 - before, size - 1 - after) for size, (before, after) in zip(taps, geometry.pad, strict=True))
     node = _unconverted(given.node)
+    node = node.args[0] if node.target is aten.clone.default else node  # which makes it channels last
     is_plain = {*geometry.stride, *geometry.dilation, geometry.groups} == {1} and min(map(min, pad)) >= 0
     if not is_plain or node.target is not hooks.unchecked_index:
         return given
