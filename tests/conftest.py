@@ -27,6 +27,8 @@ def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         if not os.environ.get("CONVPROF_CACHE"):
             patch.setenv("CONVPROF_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # Inductor takes half a minute to set up each new cache, so all tests share one.
+        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(Path(os.environ["CONVPROF_CACHE"], "inductor")))
         yield
 
 

@@ -25,8 +25,7 @@ on_each_device = pytest.mark.parametrize(
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler(monkeypatch, tmp_path_factory):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.getbasetemp() / "inductor"))
+def _fresh_compiler():
     torch.compiler.reset()
     torch.manual_seed(0)
 

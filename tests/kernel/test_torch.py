@@ -62,8 +62,7 @@ def test_only_a_kernel_that_is_declared_unfused_may_round_between_operations(run
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="PyTorch needs a C++ compiler")
-def test_inductor_compiles_more_problems_than_pytorch_would_for_one_function(run_cases, monkeypatch, tmp_path):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+def test_inductor_compiles_more_problems_than_pytorch_would_for_one_function(run_cases):
     layer = "n=2 c=8 size=9 k=8 filter=3 dtype=fp32 layout=nchw"
     problems = [f"{layer} op=all stride=1,2,3", f"{layer} pad=0:1 epilogue={{bias:true,beta:2,activation:silu}}"]
     result = run_cases(*problems, "--kernel", "inductor", "--check-only")

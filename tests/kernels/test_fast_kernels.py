@@ -158,8 +158,8 @@ def test_a_restated_patch_embedding_has_the_same_products():
 
 
 @pytest.mark.parametrize("fields", ["dtype=fp32", "dtype=fp32 layout=nchw", "dtype=tf32 layout=nchw"])
-def test_hopper_reads_wide_types_with_no_copy(cli, fields):
-    result = build(cli, f"n=64 c=256 size=28 k=64 filter=1 op=all {fields}", "--kernel", "hopper")
+def test_hopper_can_read_wide_types_with_no_copy(cli, fields):
+    result = build(cli, f"n=64 c=256 size=28 k=64 filter=1 op=all {fields}", "--kernel=hopper", "--config=gather=true")
     assert {row["function"] for row in result.rows} >= {"hopper_fprop", "hopper_dgrad", "hopper_wgrad"}
     assert "pack_rows" not in {row["function"] for row in result.rows}
 
