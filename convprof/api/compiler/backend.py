@@ -13,7 +13,6 @@ from torch.fx import Graph, GraphModule, Node
 from convprof.api.arrays import library_of
 from convprof.api.compiler.graphs import value
 from convprof.api.compiler.layers import Layer, Pass, drop_replaced, layer_of, passes_of
-from convprof.api.compiler.operator import Choice
 from convprof.api.compiler.timings import OWN, PYTORCH, Timing, sources_key, timings
 from convprof.api.torch_library import allows_tf32
 from convprof.backends.cuda.compilers import cache_key
@@ -115,7 +114,7 @@ class _ConvolutionPass:
             ours = times[layer.fused, OWN]
             choice = _judge(found, layer, ours, times[layer.plain, PYTORCH], device.machine.bandwidth_gbps)
             if choice.kernel:
-                layer.replace_by(Choice(layer.fused, ours.kernel, ours.config), replaced)
+                layer.replace_by(ours.kernel, ours.config, replaced)
             self._report(choice)
 
     def _report(self, choice: LayerChoice) -> None:

@@ -18,9 +18,11 @@ from convprof.problems.mistakes import Mistake
 
 _ACC, _RESIDUAL = Tree("acc"), Tree("residual")
 _MOST_TERMS = 100  # an expression repeats a value wherever it is used, so its size can double at each operator
-_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 _SPELLINGS = {
-    **_ARITHMETIC,
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
     **dict(zip(("lt", "le", "gt", "ge", "eq", "ne"), COMPARISONS, strict=True)),
     "clamp_min": "max",
     "maximum": "max",
@@ -29,7 +31,7 @@ _SPELLINGS = {
     **{name: name for name in ("neg", "abs", "exp", "erf", "relu", "sigmoid", "tanh", "where")},
 }
 _OPERATORS = {getattr(aten, name): spelling for name, spelling in _SPELLINGS.items()}
-_PER_CHANNEL = [getattr(aten, name).Tensor for name in _ARITHMETIC]
+_SHIFTS, _SCALES = (aten.add.Tensor, aten.sub.Tensor), (aten.mul.Tensor, aten.div.Tensor)
 
 
 def _tree(op: str, *operands: Tree | float) -> Tree:
@@ -54,10 +56,10 @@ class Epilogue:
 
     @property
     def scales(self) -> bool:
-        return any(target in (aten.mul.Tensor, aten.div.Tensor) for target, _ in self.per_channel)
+        return any(target in _SCALES for target, _ in self.per_channel)
 
     def expr(self, has_bias: bool) -> str:
-        shifts = any(target in (aten.add.Tensor, aten.sub.Tensor) for target, _ in self.per_channel)
+        shifts = any(target in _SHIFTS for target, _ in self.per_channel)
         return str(parse(str(self.tree).replace("acc", "(acc + bias)" if has_bias or shifts else "acc")))
 
     def emit_scale_and_bias(self, bias: Node | None) -> tuple[Node | None, Node | None]:
@@ -67,7 +69,7 @@ class Epilogue:
             vector = converted(emit(aten.reshape.default, operand, [-1]), math_type(dtype))
             if target in (aten.sub.Tensor, aten.div.Tensor):
                 vector = emit(aten.neg.default if target is aten.sub.Tensor else aten.reciprocal.default, vector)
-            if target in (aten.add.Tensor, aten.sub.Tensor):
+            if target in _SHIFTS:
                 bias = emit(aten.add.Tensor, bias, vector) if bias else vector
             else:
                 scale = emit(aten.mul.Tensor, scale, vector) if scale else vector
@@ -101,7 +103,7 @@ def longest_epilogue(result: Node, taken: Collection[Node], may_scale: bool) -> 
 
 
 def _per_channel_operand(node: Node, last: Node) -> Node | None:
-    if node.target not in _PER_CHANNEL:
+    if node.target not in _SHIFTS + _SCALES:
         return None
     first, second = node.args
     other = second if first is last else first if node.target in (aten.add.Tensor, aten.mul.Tensor) else None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from convprof.api.arrays import dtype_named
+from convprof.api.arrays import dtype_named, packed_strides
 from convprof.api.compiler.epilogues import Epilogue, longest_epilogue
 from convprof.api.compiler.graphs import aten, converted, emit, math_type, size_bytes, value
 from convprof.api.compiler.inputs import Input, smallest_input
@@ -19,7 +19,8 @@ from convprof.api.torch_library import allows_tf32
 from convprof.backends.pytorch import InductorHooks, has_channels_last_strides
 from convprof.errors import MismatchError
 from convprof.problems.importers.findings import fields_of
-from convprof.problems.problem import Problem, span_of, strides_of
+from convprof.problems.problem import Problem, span_of
+from convprof.store.case import Config
 
 _FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
 _GRADIENTS = ("dgrad", "wgrad")  # in the order of convolution_backward's results
@@ -60,9 +61,9 @@ class Layer:
     bias: Node | None
     epilogue: Epilogue
 
-    def replace_by(self, choice: Choice, replaced: dict[Node, Node]) -> None:
+    def replace_by(self, kernel: str, config: Config, replaced: dict[Node, Node]) -> None:
         """`replaced` has the new node for each that an earlier layer has replaced."""
-        last, problem = self.epilogue.nodes[-1], self.fused
+        last, choice = self.epilogue.nodes[-1], Choice(self.fused, kernel, config)
 
         def now(node: Any) -> Any:
             return replaced.get(node, node)
@@ -74,7 +75,7 @@ class Layer:
             tensors = now(self.source.node), other, bias, now(self.epilogue.residual)
             node = emit(torch.ops.convprof.layer.default, *tensors, choice.text)
         # Inductor has the producers write these strides, which spares the operator a copy.
-        wanted = [each and _dense(value(each), problem.channels_last) for each in tensors]
+        wanted = [each and _dense(value(each), self.fused.channels_last) for each in tensors]
         node.meta["eager_input_vals"] = (*wanted, choice.text), {}
         last.replace_all_uses_with(node)
         replaced[last] = node
@@ -92,8 +93,7 @@ class Layer:
 
 
 def _dense(like: Any, channels_last: bool) -> Any:
-    shape = tuple(like.shape)
-    return like.new_empty_strided(shape, strides_of(shape, channels_last) if len(shape) > 1 else (1,))
+    return like.new_empty_strided(like.shape, packed_strides(tuple(like.shape), channels_last))
 
 
 def layer_of(found: Pass, taken: set[Node], prefers_channels_last: bool, hooks: InductorHooks) -> Layer:
@@ -119,11 +119,11 @@ def layer_of(found: Pass, taken: set[Node], prefers_channels_last: bool, hooks: 
         return problem_of(*shapes, source.geometry, dtype, is_last, op, fields_of({"epilogue.expr": expr}))
 
     given = Input(x, geometry, tuple(w_like.shape))
-    if found.op == "wgrad":
-        return Layer(stated(given), stated(given), 0, given, dy, None, Epilogue((found.result,)))
     if found.op == "dgrad":
         given = Input(dy, _adjoint(given, value(dy).shape), given.filter_shape)
     plain = stated(given)
+    if found.op == "wgrad":
+        return Layer(plain, plain, 0, given, dy, None, Epilogue((found.result,)))
     if plain.shape("y") != value(found.result).shape:
         raise MismatchError("its output padding is not below its stride")
     source = smallest_input(given, hooks)

@@ -45,10 +45,11 @@ def sources_key() -> str:
 
 def timings(entrants: Collection[Entrant], device: TensorDevice) -> dict[Entrant, Timing]:
     found: dict[Entrant, Timing] = {}
-    for entrant in entrants:
+    paths = {entrant: _path(entrant, device) for entrant in dict.fromkeys(entrants)}
+    for entrant, path in paths.items():
         with suppress(OSError, ValueError, msgspec.MsgspecError):
-            found[entrant] = msgspec.json.decode(_path(entrant, device).read_bytes(), type=Timing)
-    if not (missing := [entrant for entrant in dict.fromkeys(entrants) if entrant not in found]):
+            found[entrant] = msgspec.json.decode(path.read_bytes(), type=Timing)
+    if not (missing := [entrant for entrant in paths if entrant not in found]):
         return found
     with Supervisor(device.name, select([PYTORCH, OWN]), _TIMEOUT_S) as supervisor:
         supervisor.build_ahead([problem for problem, side in missing if side == OWN], Settings())
@@ -58,7 +59,7 @@ def timings(entrants: Collection[Entrant], device: TensorDevice) -> dict[Entrant
             found[problem, side] = timing = _fastest(cases)
             if not any(case.status in _MAY_NOT_REPEAT for case in cases):
                 with suppress(InputError):  # it is only a cache
-                    write_whole(_path((problem, side), device), [msgspec.json.encode(timing).decode()])
+                    write_whole(paths[problem, side], [msgspec.json.encode(timing).decode()])
     return found
 
 
