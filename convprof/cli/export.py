@@ -34,7 +34,7 @@ _TIMEOUT_S = 120
     "kernels",
     multiple=True,
     metavar="NAME|PATH|NAME=PATH",
-    help="A built-in kernel, or your own .py or folder. The first that takes a problem is used. [default: own]",
+    help="A built-in kernel, or your own .py or folder. With no winner, the first that fits is used. [default: own]",
 )
 @config_option
 @device_option
