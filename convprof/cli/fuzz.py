@@ -1,5 +1,6 @@
 """convprof fuzz: look for a problem on which a kernel fails."""
 
+import os
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -29,6 +30,8 @@ from convprof.text import notice, printable
 if TYPE_CHECKING:
     from convprof.measure.fuzz import Counts, Failure
 
+_USUAL_JOBS, _MOST_JOBS = 8, 24
+
 
 @click.command(short_help="Look for problems on which a kernel fails, and shrink them.")
 @kernels_option("A built-in kernel", required=True)
@@ -43,6 +46,12 @@ if TYPE_CHECKING:
 )
 @click.option("--problems", "most_problems", type=click.IntRange(1), metavar="N", help="Stop after N for each kernel.")
 @click.option("--max-failures", type=click.IntRange(1), default=10, metavar="N", help="Stop after N. [default: 10]")
+@click.option(
+    "--jobs",
+    type=click.IntRange(1, _MOST_JOBS),
+    metavar="N",
+    help=f"Check N problems at once, each in a process of its own. [default: half the cores, up to {_USUAL_JOBS}]",
+)
 @seed_option
 @set_option
 @config_option
@@ -62,6 +71,7 @@ def fuzz(
     budget: float,
     most_problems: int | None,
     max_failures: int,
+    jobs: int | None,
     seed: int,
     overrides: tuple[str, ...],
     pinned: dict[str, str],
@@ -78,6 +88,7 @@ def fuzz(
     """
     from convprof.files import make_folder, write_whole
     from convprof.kernel.catalog import select
+    from convprof.measure.crew import Crew
     from convprof.measure.fuzz import Fuzzer
     from convprof.measure.supervisor import Supervisor, check_pins, introduce
     from convprof.store.header import Settings
@@ -101,7 +112,8 @@ def fuzz(
         fuzzer, began = Fuzzer(supervisor, settings, overrides, found), time.monotonic()
         check_pins([supervisor], fuzzer.examples(), settings)
         try:
-            fuzzer.run(budget, most_problems, max_failures)
+            with Crew(supervisor, jobs or min(_USUAL_JOBS, ((os.cpu_count() or 1) + 1) // 2)) as crew:
+                fuzzer.run(crew, budget, most_problems, max_failures)
         finally:
             for name, counts in fuzzer.counts.items():
                 print(printable(f"{name}: {_counts_text(counts)}"), flush=True)

@@ -73,7 +73,7 @@ class Supervisor:
         try:
             opened = self._open()
         except BaseException:
-            self.__exit__()
+            self.close()
             raise
         self.machine, self.target = opened.machine, opened.target
         for ref, kernel in zip(self.refs, opened.kernels, strict=True):
@@ -88,9 +88,22 @@ class Supervisor:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self.retire_worker()
         for process in filter(None, [*self._spares, self._builder, self._slow_builder]):
             process.stop()
+
+    def twin(self) -> "Supervisor":
+        """Another for the same device and kernels. It starts its own worker when it needs one, and must be closed."""
+        twin = Supervisor(self._device, self.refs, self._timeout_s, None, self._spawn, self._traces_faults)
+        twin.machine, twin.target, twin.kernels = self.machine, self.target, self.kernels
+        return twin
+
+    def cancel(self) -> None:
+        """From any thread: this job and every later one raise BudgetSpent."""
+        self._budget_end = -inf
 
     @contextmanager
     def under_tool(self, kernels: Collection[str], command: Callable[[str], Sequence[str]]) -> Iterator["Supervisor"]:
@@ -112,6 +125,19 @@ class Supervisor:
     def drop_kernel(self, name: str) -> None:
         del self.kernels[name]
         self.refs = tuple(ref for ref in self.refs if ref.name != name)
+
+    @property
+    def has_worker(self) -> bool:
+        return self._worker is not None
+
+    def start_worker(self) -> Worker:
+        """The current one, or else a new one that has opened the device."""
+        if time.monotonic() >= self._budget_end:
+            raise BudgetSpent
+        if not self._worker:
+            self._open()
+        assert self._worker
+        return self._worker
 
     def retire_worker(self) -> None:
         """The next job gets a fresh process."""
@@ -186,12 +212,7 @@ class Supervisor:
         job = replace(job, failed_builds=self._failed_builds)
         killed_at: set[object] = set()
         while True:
-            if time.monotonic() >= self._budget_end:
-                raise BudgetSpent
-            if not self._worker:
-                self._open()
-            assert self._worker
-            self._worker.send(job)
+            self.start_worker().send(job)
             step, spent_s = Step("starting", cases=0), 0.0
             try:
                 while True:

@@ -144,22 +144,25 @@ class Drawer:
         # A kernel sees a transposed problem as another op, which is not the one that was asked for.
         self._may_transpose = all(each.key.field != "op" for each in read_overrides(overrides, Mistakes()))
         self._parents: list[_Shape] = []
-        self._drawn: set[str] = set()
+        self._drawn: dict[str, set[tuple[object, ...]]] = {}  # with the combinations that each was the first to have
         self._covered: set[tuple[object, ...]] = set()
-        self._accepted = 0
+        self._declined = 0
         self._oddness = 0.0
 
     def accept(self, problem: Problem) -> None:
         """Draw more like this one. A kernel that declines nearly everything is then still well covered."""
         self._parents = [*self._parents[1 - _MOST_PARENTS :], _Shape.of(problem)]
-        self._covered.update(_triples(problem))
-        self._accepted += 1
+
+    def decline(self, problem: Problem) -> None:
+        """Its combinations of traits were not tried after all."""
+        self._covered -= self._drawn[problem.id]
+        self._declined += 1
 
     def draw(self) -> Problem | None:
         """A new problem, or None if no more can be found. Raises InputError if the overrides allow none at all."""
         refusal, found = None, []
-        # What a kernel declines stays new for ever, so the more it declines, the fewer candidates there are.
-        candidates = 1 + (_CANDIDATES - 1) * self._accepted**2 // max(1, len(self._drawn)) ** 2
+        # The more a kernel declines, the likelier it is to decline what is new, so the fewer candidates there are.
+        candidates = 1 + int((_CANDIDATES - 1) * (1 - self._declined / max(1, len(self._drawn))) ** 2)
         for attempt in range(_MOST_TRIES):
             if not (drawn := self._most_novel(candidates if attempt < _CHOOSY_TRIES else 1)):
                 continue
@@ -176,7 +179,9 @@ class Drawer:
             if refusal and not self._drawn:
                 raise refusal
             return None
-        self._drawn.add((smallest := min(found, key=self._excess)).id)
+        smallest = min(found, key=self._excess)
+        self._drawn[smallest.id] = set(_triples(smallest)) - self._covered
+        self._covered |= self._drawn[smallest.id]
         return smallest
 
     def _most_novel(self, count: int) -> Problem | None:

@@ -48,6 +48,18 @@ def test_a_rare_failure_is_shrunk_saved_and_repeats(fuzz, cli, monkeypatch):
     assert fuzz("--kernel", RARE, "-o", "failures.yaml").exit_code == 2
 
 
+def test_the_number_of_workers_changes_nothing_that_is_found(fuzz, monkeypatch):
+    monkeypatch.setenv("RARE_BUG", "pixel_tail")
+    one, three = (fuzz("--kernel", RARE, "--max-failures", 1, "--jobs", jobs) for jobs in (1, 3))
+    assert one.exit_code == three.exit_code == 1 and one.stdout == three.stdout and "tile=32" in one.stdout
+
+
+def test_it_goes_on_when_a_second_worker_cannot_start(fuzz, write):
+    kernel = write("k.py", full_form("time.sleep(0.1) or 'no'", top="open('taken', 'x').close()"))
+    result = fuzz("--kernel", kernel, "--problems", 30, "--jobs", 2)
+    assert counts(result) == (30, 30) and "one worker fewer" in result.stderr
+
+
 def test_it_survives_a_crash_in_a_later_config_of_a_kernel_that_declines_most_problems(fuzz, write):
     kernel = write("k.py", full_form(TAKES_LITTLE, "config['tile'] == 2 and x.shape[1] > 1 and os.abort()"))
     fixed = [word for each in ("n=1", "k=1", "size=1x1", "dtype=fp32") for word in ("--set", each)]
@@ -71,10 +83,12 @@ def test_bad_options_are_refused(fuzz, option, message):
 
 @pytest.fixture(scope="module")
 def drawn():
-    drawer, problems = Drawer(0, (), 2e6, 20_000), []
-    for _ in range(150):
+    """As on the CPU, where a problem's result comes four draws later."""
+    drawer = Drawer(0, (), 2e6, 20_000)
+    problems = [drawer.draw() for _ in range(4)]
+    for index in range(146):
         problems.append(drawer.draw())
-        drawer.accept(problems[-1])
+        drawer.accept(problems[index])
     return problems
 
 
