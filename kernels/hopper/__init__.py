@@ -6,6 +6,8 @@ from ..shared.patches import with_patches_as_channels
 from ..shared.planning import Family
 from .load_modes import LoadMode, gemm_of
 from .plan import ForwardPlan
+from .planes_plan import PlanesPlan
+from .planes_wgrad_plan import PlanesWgradPlan
 from .wgrad_plan import WgradPlan
 
 DEVICE = "cuda"
@@ -33,7 +35,16 @@ def _refusal(problem: Problem, target: Target) -> str | None:
 
 
 _TOO_LARGE = "needs too large a copy of its input; simt takes this problem"
+# Those who allow no workspace need the first three, and the model ranks tiles better than ways of loading.
+_ALWAYS_TRIED = ({"dynamic": False}, {"planes": True}, {"gather": True}, {"gather": False, "planes": False})
 FAMILY = Family(
-    (ForwardPlan, WgradPlan), _refusal, _TOO_LARGE, QUICK_CONFIGS, most_configs=32, restate=with_patches_as_channels
+    (ForwardPlan, PlanesPlan, WgradPlan, PlanesWgradPlan),
+    _refusal,
+    _TOO_LARGE,
+    QUICK_CONFIGS,
+    most_configs=32,
+    most_of_each_method=12,
+    restate=with_patches_as_channels,
+    always_tried=_ALWAYS_TRIED,
 )
 configs, build, bind = FAMILY.configs, FAMILY.build, FAMILY.bind

@@ -6,20 +6,6 @@
 
 struct Gather { FIELDS(Gather) };
 
-// Loads BYTES (2, 4 or 16), or gives zeros. Written in C++, a series of these turns into branches that each wait.
-template <int BYTES> INLINE void load_if(u32* to, bool exists, const void* from) {
-#define LOAD(load, condition, ...)                                                          \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, " condition ", 0; @p ld.global.nc." load ";}" \
-               : __VA_ARGS__                                                                \
-               : "l"(from), "r"(int(exists)))
-#pragma unroll
-  for (int i = 0; i < ceil_div(BYTES, 4); i++) to[i] = 0;
-  if constexpr (BYTES == 2) LOAD("u16 %0, [%1]", "%2", "+r"(to[0]));
-  else if constexpr (BYTES == 4) LOAD("u32 %0, [%1]", "%2", "+r"(to[0]));
-  else LOAD("v4.u32 {%0, %1, %2, %3}, [%4]", "%5", "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]));
-#undef LOAD
-}
-
 // A team's registers for ROWS rows of BYTES. A unit is the neighbouring elements of a row that one thread stores at
 // once, and one load takes LOADED of them. With ALONG_ROW, a warp's lanes take the units of a row, and not the rows.
 template <int ROWS, int BYTES, int LOADED, bool ALONG_ROW> struct Gathered {

@@ -14,6 +14,7 @@
 // - PLANAR: the source is channels first, and a band lies in shared memory as CHUNK channels of 64 pixels.
 // - GATHERS: the producers' threads load the source, and TMA loads only the filters.
 // - OPERAND_PARTS over 1: fp32 is split as ../shared/bf16_parts.cuh describes, and each part has a buffer in the stage.
+#include "gather.cuh"
 #include "output.cuh"
 
 static_assert(TILE_M % (64 * TILE_CONSUMERS) == 0, "each consumer takes whole bands of 64 rows");
@@ -156,8 +157,7 @@ INLINE void mainloop(const GemmShape& p, Shared shared, Role me, int item, int s
 #pragma unroll
       for (int band = 0; band < BANDS; band++) multiply_band(p, acc[band], rows + band * BAND_STEP, filters, step > 0);
       wgmma_commit();
-      // If a wgmma group stays in flight across the loop, ptxas 13.0 serialises every wgmma of a narrow tile.
-      wgmma_wait<(TILE_N < 64 ? 0 : 1)>();
+      wait_at_end_of_step<TILE_N>();
       if (step > 0) release(shared, me, previous);
       previous = state.stage;
     }
@@ -196,7 +196,7 @@ extern "C" __global__ void __launch_bounds__(WARPGROUPS * 128, 1)
   if (STORE == BY_TMA && threadIdx.x == 64) prefetch(&y);
   if (X_MOVES && threadIdx.x == 0) prefetch_word(pointers.x_offset);  // the first TMA load waits for it
   if (DYNAMIC && threadIdx.x < QUEUE_SLOTS) mbarrier_init(queue_barrier(aligned_shared(), threadIdx.x), 1);
-  const Shared shared = start_pipeline(TILE_CONSUMERS, &x, &w, true);
+  const Shared shared = start_pipeline(TILE_CONSUMERS, GATHERS * TEAM / 32 + 1, GATHERS ? nullptr : &x, &w);
   if (SPLIT > 1) cluster_arrive_relaxed();
 
   if (me.index < 0) {

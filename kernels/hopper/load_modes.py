@@ -10,11 +10,17 @@ from convprof.kernel import ELEMENTS, Problem
 from ..shared.gemm import Gemm, round_up
 from .tensor_maps import fits_im2col
 
+PLANES_DTYPES = ("fp16", "bf16", "tf32")
 _ROW_BYTES = (128, 64, 32)
 _MOST_FOLDED_BYTES = 48  # of a pixel; wider ones fill a row of their own well enough
 _MOST_INNER_TAPS = 16
 _MOST_WASTE = 1.35
 _MOST_MERGED_COLUMNS = 24  # of a phase
+_MOST_PHASES_SIDE_BY_SIDE = 4
+_BLOCKS = (2, 4, 8, 16, 32, 64, 128)
+_MOST_BLOCKS = 3  # that are offered
+_MOST_COLUMNS_TO_BLOCK, _MOST_BLOCKED_COLUMNS = 32, 128
+_MOST_READS_AFTER_DOUBLING = 0.85
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -26,6 +32,8 @@ class LoadMode:
     fold: int = 0  # im2col is applied to this many innermost axes before the GEMM
     merged: bool = False  # the phases of a strided dgrad lie side by side in the columns
     gather: bool = False  # the producer's threads read the inputs in place, where TMA would need a copy
+    planes: bool = False  # a channels-first source is copied in lines, and reaches wgmma through registers
+    block: int = 1  # so many neighbouring outputs of each channel lie side by side in the columns
 
 
 def bf16_parts(problem: Problem) -> int:
@@ -36,14 +44,16 @@ def bf16_parts(problem: Problem) -> int:
 @lru_cache(maxsize=256)
 def gemm_of(problem: Problem, mode: LoadMode) -> Gemm:
     is_wgrad = problem.op == "wgrad"
+    plain = Gemm(problem, problem.dtype, mode.fold, merges_phases=mode.merged, block=mode.block)
+    if mode.planes:
+        gemm = replace(plain, is_planar=not problem.channels_last, is_gathered=True)
+        return gemm if is_wgrad else replace(gemm, row_length=round_up(gemm.axes[2].rows, 2))
     if mode.gather:
         parts = bf16_parts(problem)
-        dtype = "bf16" if parts > 1 else problem.dtype
-        gemm = Gemm(problem, dtype, mode.fold, merges_phases=mode.merged, is_gathered=True, parts=parts)
+        gemm = replace(plain, dtype="bf16" if parts > 1 else problem.dtype, is_gathered=True, parts=parts)
         return replace(gemm, row_length=_padded_row(gemm)) if mode.reuse else gemm
     # wgmma takes 32 bytes of a row at once, and must not meet the next group's channels there.
-    width_bytes = 32 if problem.groups > 1 and not is_wgrad else 16
-    gemm = Gemm(problem, problem.dtype, mode.fold, width_bytes=width_bytes, merges_phases=mode.merged)
+    gemm = replace(plain, width_bytes=32 if problem.groups > 1 and not is_wgrad else 16)
     if gemm.source.is_copied:  # in whole sectors, which TMA reads much faster
         gemm = replace(gemm, width_bytes=32)
     if is_wgrad or not _takes_device_offset(gemm, mode):
@@ -82,6 +92,19 @@ def load_modes(problem: Problem) -> list[LoadMode]:
     return by_tma + (_load_modes(problem, gather=True) if can_gather else [])
 
 
+def planes_modes(problem: Problem) -> list[LoadMode]:
+    """For fprop and dgrad."""
+    if problem.channels_last or problem.dtype not in PLANES_DTYPES:
+        return []
+    found = []
+    for mode in _modes_like(problem, LoadMode(planes=True)):
+        gemm = gemm_of(problem, mode)
+        inner, is_apart = gemm.axes[2], mode.block == 1 or problem.rank > 1
+        fits = inner.taps <= _MOST_INNER_TAPS and (mode.merged or inner.phases <= _MOST_PHASES_SIDE_BY_SIDE)
+        found += [mode] * (fits and is_apart and _is_usable(gemm))
+    return found
+
+
 def _copies(gemm: Gemm) -> bool:
     return gemm.source.is_copied or (gemm.problem.op == "wgrad" and gemm.gradient.is_copied)
 
@@ -106,13 +129,31 @@ def _is_usable(gemm: Gemm) -> bool:
 
 
 def _modes_like(problem: Problem, mode: LoadMode) -> Iterator[LoadMode]:
+    for arranged in _arrangements(problem, mode):
+        gemm = gemm_of(problem, arranged)
+        inner = gemm.axes[2]
+        is_regular = inner.stride == 1 and (arranged.merged or inner.phases == 1) and 1 < inner.taps <= _MOST_INNER_TAPS
+        can_reuse = is_regular and not mode.planes and _padded_row(gemm) <= _MOST_WASTE * inner.rows
+        for reuse in (False, True)[: 1 + can_reuse]:
+            yield from (replace(arranged, row_bytes=each, reuse=reuse) for each in _rows(gemm, reuse))
+
+
+def _arrangements(problem: Problem, mode: LoadMode) -> list[LoadMode]:
+    """Of the outputs in the columns. A tile of few columns takes nearly as long as one of many."""
     gemm = gemm_of(problem, mode)
-    inner = gemm.axes[2]
-    is_narrow = gemm.phases > 1 and gemm.columns <= _MOST_MERGED_COLUMNS
-    for merged in (False, True)[: 1 + is_narrow]:
-        is_regular = inner.stride == 1 and (merged or inner.phases == 1) and 1 < inner.taps <= _MOST_INNER_TAPS
-        for reuse in (False, True)[: 1 + (is_regular and _padded_row(gemm) <= _MOST_WASTE * inner.rows)]:
-            yield from (replace(mode, row_bytes=each, reuse=reuse, merged=merged) for each in _rows(gemm, reuse))
+    found = [mode, *[replace(mode, merged=True)] * (gemm.phases > 1 and gemm.columns <= _MOST_MERGED_COLUMNS)]
+    blocked, columns, reads = [], gemm.columns * gemm.phases, _reads(gemm)
+    for block in _BLOCKS if problem.op != "wgrad" and columns <= _MOST_COLUMNS_TO_BLOCK else ():
+        wider = replace(mode, merged=True, block=block)
+        before, reads = reads, _reads(gemm_of(problem, wider))
+        if block * columns > _MOST_BLOCKED_COLUMNS or reads > _MOST_READS_AFTER_DOUBLING * before:
+            break
+        blocked.append(wider)
+    return found + blocked[-_MOST_BLOCKS:]
+
+
+def _reads(gemm: Gemm) -> int:
+    return prod(axis.rows * axis.taps for axis in gemm.window)
 
 
 def _rows(gemm: Gemm, reuse: bool) -> list[int]:

@@ -1,6 +1,7 @@
-// The pipeline that both of hopper's kernels use. One producer warpgroup fills STAGES stages of shared memory by TMA,
-// or with GATHERS two do it as gather.cuh describes. CONSUMERS warpgroups read the stages with wgmma, whose operands
-// have the type `Fed`. Each stage has a full and an empty mbarrier. pipeline.py generates constants.cuh, and
+// The pipeline that all of hopper's kernels use. One producer warpgroup fills STAGES stages of shared memory by TMA or
+// as lines.cuh describes, or with GATHERS two do it as gather.cuh describes. CONSUMERS warpgroups read the stages with
+// wgmma, whose operands have the type `Fed`. Each stage has a full and an empty mbarrier. pipeline.py generates
+// constants.cuh, and
 // ../shared/wgmma.py generates wgmma.cuh.
 #pragma once
 #define COMPILED_SHAPES 1
@@ -74,13 +75,14 @@ INLINE Shared aligned_shared() {
   return {memory + (0 - shared_address(memory)) % 1024};
 }
 
-// Initialises the barriers for stages that `readers` warpgroups read. `uses_tma` is about the second operand.
-INLINE Shared start_pipeline(int readers, const TensorMap* first, const TensorMap* second, bool uses_tma) {
+// Initialises the barriers for stages that `readers` warpgroups read, and that are full after so many `arrivals`. An
+// operand that TMA does not load has no map.
+INLINE Shared start_pipeline(int readers, int arrivals, const TensorMap* first, const TensorMap* second) {
   const Shared shared = aligned_shared();
-  if (threadIdx.x == 32 && !GATHERS) prefetch(first);
-  if (threadIdx.x == 32 && uses_tma) prefetch(second);
+  if (threadIdx.x == 32 && first) prefetch(first);
+  if (threadIdx.x == 32 && second) prefetch(second);
   if (threadIdx.x < STAGES) {
-    mbarrier_init(shared.full(threadIdx.x), GATHERS * TEAM / 32 + uses_tma);
+    mbarrier_init(shared.full(threadIdx.x), arrivals);
     mbarrier_init(shared.empty(threadIdx.x), readers * 4);
     fence_async_proxy();
   }
@@ -91,6 +93,11 @@ INLINE Shared start_pipeline(int readers, const TensorMap* first, const TensorMa
 
 INLINE void release(Shared shared, Role me, int stage) {
   if (me.lane == 0) mbarrier_arrive(shared.empty(stage));
+}
+
+// If a wgmma group stays in flight across the loop, ptxas 13.0 serialises every wgmma of a narrow tile.
+template <int COLUMNS, int PENDING = 1> INLINE void wait_at_end_of_step() {
+  wgmma_wait<(COLUMNS < 64 ? 0 : PENDING)>();
 }
 
 // Adds the products that `multiply(sums)` starts to the accumulators, outside the tensor cores. Those keep only about

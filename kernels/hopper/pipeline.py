@@ -1,4 +1,4 @@
-"""What the plans of both kernels share: the GEMM, the pipeline stages of pipeline.cuh, and the costs of their parts."""
+"""What all the plans share: the GEMM, the pipeline stages of pipeline.cuh, and the costs of their parts."""
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
@@ -42,6 +42,11 @@ class PipelinePlan(GemmPlan):
     @property
     def threads(self) -> int:
         return (self.producers + self.consumers) * 128
+
+    @property
+    @abstractmethod
+    def cluster(self) -> int:
+        """The blocks that add their accumulators through distributed shared memory."""
 
     @property
     def is_crowded(self) -> bool:
@@ -123,6 +128,10 @@ class PipelinePlan(GemmPlan):
 
     @property
     @abstractmethod
+    def stages(self) -> int: ...
+
+    @property
+    @abstractmethod
     def barriers_at(self) -> int: ...
 
     def headers_with(self, values: dict[str, int], macros: dict[str, object], wgmma: str) -> dict[str, str]:
@@ -132,6 +141,7 @@ class PipelinePlan(GemmPlan):
         values |= {"pointwise": gemm.is_pointwise, "gathers": self.mode.gather, "operand_parts": gemm.parts}
         values |= self.values_of("shared_bytes", "chunks", "inner_taps", "barriers_at", "team", "promotes")
         macros = macros | {"KERNEL": self.function, "GEMM": gemm.shape.constant(), "Fed": gemm.dtype}
+        macros["CLUSTER_DIMS"] = f"__cluster_dims__({self.cluster})" if self.cluster > 1 else ""
         macros["X_GATHER"] = self.x_gather.constant()
         return {"constants.cuh": constants(values, macros), "wgmma.cuh": wgmma, **types_header(self.problem)}
 

@@ -7,9 +7,9 @@ from functools import cached_property, partial
 from itertools import product as combinations
 from math import ceil, inf, prod
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
-from convprof.kernel import ELEMENTS, Operands, Problem
+from convprof.kernel import ELEMENTS, Config, Operands, Problem
 
 from ..shared import wgmma
 from ..shared.gemm import round_up
@@ -64,11 +64,19 @@ class ForwardPlan(PipelinePlan):
 
     ops = ("fprop", "dgrad")
     source = Path(__file__).with_name("hopper.cu")
-    structs = (Gather, Pointers)
+    structs: ClassVar[Sequence[type[Struct]]] = (Gather, Pointers)
+
+    @classmethod
+    def serves(cls, problem: Problem, config: Config) -> bool:
+        return problem.op in cls.ops and not config.get("planes")
+
+    @classmethod
+    def load_modes(cls, problem: Problem) -> list[LoadMode]:
+        return load_modes(problem)
 
     @classmethod
     def candidates(cls, problem: Problem, hardware: Hardware) -> Iterator[Self]:
-        for mode in load_modes(problem):
+        for mode in cls.load_modes(problem):
             plans = list(cls._every_tiling(problem, hardware, mode))
             narrowed, filled = map(cls._narrowed, plans), (plan for plan in plans if plan.tile_n <= plan.columns)
             yield from filter(_is_sensible, dict.fromkeys([*narrowed, *filled]))
@@ -112,6 +120,10 @@ class ForwardPlan(PipelinePlan):
         return [*super().before, *[ClearCounters(self.counters)] * self.dynamic]
 
     @property
+    def cluster(self) -> int:
+        return self.split
+
+    @property
     def tile_consumers(self) -> int:
         return 1 if self.pingpong else self.consumers
 
@@ -129,10 +141,14 @@ class ForwardPlan(PipelinePlan):
         return 1 if self.mode.merged else self.gemm.phases
 
     @cached_property
-    def steps_by_phase(self) -> list[int]:
+    def taps_by_phase(self) -> list[list[int]]:
+        """Of each axis."""
         axes = self.gemm.axes
-        taps = [[axis.taps_of(phase) for phase in range(1 if self.mode.merged else axis.phases)] for axis in axes]
-        return [prod(each) // self.inner_taps * self.chunks for each in combinations(*taps)]
+        return [[axis.taps_of(phase) for phase in range(1 if self.mode.merged else axis.phases)] for axis in axes]
+
+    @cached_property
+    def steps_by_phase(self) -> list[int]:
+        return [prod(each) // self.inner_taps * self.chunks for each in combinations(*self.taps_by_phase)]
 
     @cached_property
     def steps(self) -> int:
@@ -158,6 +174,18 @@ class ForwardPlan(PipelinePlan):
     @property
     def accumulator_registers(self) -> int:
         return self.accumulators_per_thread + self.promotes * self.tile_n // 2
+
+    @property
+    def fits_registers(self) -> bool:
+        if self.mode.gather and (self.tile_m == 192 or self.gathered_words > self.most_words):
+            return False  # a team does not divide 192 rows, and the addresses then spill
+        if self.accumulator_registers > (128 if self.is_crowded or self.mode.gather else 192):
+            return False
+        if self.is_crowded and 192 < self.tile_n < 256:
+            return False
+        if self.accumulators_per_thread > (96 if self.is_crowded else 128) and self.problem.uses("residual"):
+            return False  # no registers are left for the epilogue
+        return self.accumulators_per_thread <= 128 or self.store is not Store.DIRECTLY
 
     @property
     def tiles_across(self) -> int:
@@ -282,7 +310,8 @@ class ForwardPlan(PipelinePlan):
             return ceil(self.accumulators_per_thread / 4 / self.split) * self.split * self.consumers * 128 * 16
         return 0 if self.store is Store.DIRECTLY else slots * self.consumers * 4 * _SLOT_BYTES
 
-    def headers(self) -> dict[str, str]:
+    @property
+    def values(self) -> dict[str, int]:
         problem, gemm = self.problem, self.gemm
         values = self.values_of("phases", "slices", "tiles", "grid", "store", "box_rows", "x_bytes")
         values |= self.values_of("stage_bytes", "stages", "slots", "staging_at", "static_items", "prefetches")
@@ -291,11 +320,12 @@ class ForwardPlan(PipelinePlan):
         values |= {"tiles_n": self.tiles_across // problem.groups, "planar": gemm.is_planar, "tile_steps": self.steps}
         values["x_moves"] = problem.view_of(gemm.source.tensor).device_offset and not gemm.source.is_copied
         values["y_moves"] = problem.view_of(gemm.out_tensor).device_offset
-        cluster = f"__cluster_dims__({self.split})" if self.split > 1 else ""
-        macros = {"CLUSTER_DIMS": cluster, "MERGED_PHASES": int(self.mode.merged)}
+        return values
+
+    def headers(self) -> dict[str, str]:
         halves_apart = 128 * self.mode.row_bytes if self.is_crowded and self.tile_n == 256 else 0
-        instruction = wgmma.header(gemm.dtype, self.tile_n, (gemm.is_planar, False), halves_apart)
-        return self.headers_with(values, macros, instruction)
+        instruction = wgmma.header(self.gemm.dtype, self.tile_n, (self.gemm.is_planar, False), halves_apart)
+        return self.headers_with(self.values, {"MERGED_PHASES": int(self.mode.merged)}, instruction)
 
     def arguments(self, operands: Operands) -> Arguments:
         gemm, row_bytes, moves = self.gemm, self.mode.row_bytes, bool(operands.a_offset)
@@ -335,12 +365,16 @@ class ForwardPlan(PipelinePlan):
         refill = self.costs.fetch_latency_clocks / max(1, self.stages - 1) if self.stages < steps * self.rounds else 0
         loop = steps * overlapped(multiply, fetch, refill, self.costs.step_clocks)
         store = self.tile_m * self.tile_n * ELEMENTS[self.problem.out_dtype].bytes / self._store_rate
-        stores = self.phases * store
-        busy = self.rounds * max(loop, stores) if self.pingpong else self.rounds * (loop + stores) - store
+        busy = self._busy_clocks(loop, store)
         if self.split > 2 and self.grid > _USABLE_BY_LARGE_CLUSTERS * self.hardware.sm_count:
             busy *= 3
         ends = self.copy_clocks + fetch + store + self.costs.cluster_split_clocks * (self.split > 1)
         return ends, busy
+
+    def _busy_clocks(self, loop: float, store: float) -> float:
+        """From the mainloops of a tile, and the epilogue of one of its phases."""
+        stores = self.phases * store
+        return self.rounds * max(loop, stores) if self.pingpong else self.rounds * (loop + stores) - store
 
     @property
     def _store_rate(self) -> float:
@@ -352,15 +386,7 @@ def _is_sensible(plan: ForwardPlan, lone_consumer_rounds: float = 2) -> bool:
     sms = plan.hardware.sm_count
     if plan.tile_m >= 2 * max(plan.gemm.rows, 64) or plan.box_rows > tensor_maps.MOST_IM2COL_ROWS:
         return False
-    if plan.mode.gather and (plan.tile_m == 192 or plan.gathered_words > plan.most_words):
-        return False  # a team does not divide 192 rows, and the addresses then spill
-    if plan.accumulator_registers > (128 if plan.is_crowded or plan.mode.gather else 192):
-        return False
-    if plan.is_crowded and 192 < plan.tile_n < 256:
-        return False
-    if plan.accumulators_per_thread > (96 if plan.is_crowded else 128) and plan.problem.uses("residual"):
-        return False  # no registers are left for the epilogue
-    if plan.accumulators_per_thread > 128 and plan.store is Store.DIRECTLY:
+    if not plan.fits_registers:
         return False
     if plan.stages < min(plan.fewest_stages, ceil(plan.steps / plan.split) * plan.rounds):
         return False

@@ -1,6 +1,7 @@
-// The tile scheduler of hopper.cu. A block goes through a series of work items, each of which is one phase of one tile.
+// The tile scheduler of hopper.cu and planes.cu. A block goes through a series of work items, each of which is one
+// phase of one tile.
 #pragma once
-#include "gather.cuh"
+#include "pipeline.cuh"
 #include "../shared/tile_scheduler.cuh"
 
 constexpr int TILE_CONSUMERS = PINGPONG ? 1 : CONSUMERS;  // warpgroups that share one tile

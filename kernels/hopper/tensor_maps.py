@@ -6,19 +6,18 @@ from math import prod
 
 from convprof.kernel import ELEMENTS, Tensor, TensorMapLayout, Unsupported, tensor_map
 
-from ..shared.gemm import Axis, Gemm
+from ..shared.gemm import LARGEST_TMA_STRIDE, Axis, Gemm
 
 UNUSED = bytes(128)
 _Corners = tuple[tuple[int, ...], tuple[int, ...]]
 MOST_IM2COL_ROWS = 1024
-_LARGEST_STRIDE = 8
 _BITS = {1: 16, 2: 8, 3: 5}  # that TMA has for a corner and for a tap's offset, by rank
 
 
 def fits_im2col(axes: Sequence[Axis]) -> bool:
     half = 2 ** (_BITS[len(axes)] - 1)
     corners_fit = all(-half <= corner < half for corners in _corners(axes) for corner in corners)
-    return corners_fit and all(axis.reach < 2 * half and axis.stride <= _LARGEST_STRIDE for axis in axes)
+    return corners_fit and all(axis.reach < 2 * half and axis.stride <= LARGEST_TMA_STRIDE for axis in axes)
 
 
 def _corners(axes: Sequence[Axis]) -> _Corners:

@@ -7,7 +7,7 @@
 // consumers divide the filters or, with ACROSS, the boxes of x. The steps of all tiles are divided equally among the
 // blocks (split-K or stream-K), and ../shared/parts.cuh stores the partial accumulators.
 #include "gather.cuh"
-#include "../shared/parts.cuh"
+#include "shares.cuh"
 
 constexpr int DY_BOXES = TILE_M / 64, DY_BOX_BYTES = DEPTH * 128;
 // x must not come last. Its taps overlap, but memcheck assumes that they do not, and would report the last stage's.
@@ -28,46 +28,15 @@ static_assert(!GATHERS || TEAM == 128 * PRODUCERS, "all producers gather every s
 
 struct Pointers { FIELDS(Pointers) };
 
-struct Share {
-  int group, filter, box, part;
-  Range steps;
-};
-
-// This block's index in the order of `parts`. Blocks that read the same pixels of the larger operand are neighbours.
-INLINE int my_block(const Parts& parts) {
-  const int split = parts.blocks.value / parts.tiles.value;
-  if (split * parts.tiles.value != parts.blocks.value) return blockIdx.x;
-  int part = blockIdx.x, tile = parts.tiles.peel(part);
-  if (DOWN_FIRST) {
-    const int down = parts.tiles_down.peel(tile), across = parts.tiles_across.peel(tile);
-    tile = (tile * parts.tiles_down.value + down) * parts.tiles_across.value + across;
-  }
-  return tile * split + part;
-}
-
-// Calls `work` for this block's share of each tile that its steps reach into.
-template <class Work> INLINE void for_each_share(const Parts& parts, Work work) {
-  const int block = my_block(parts);
-  const i64 end = parts.first_step(block + 1);
-  for (i64 at = parts.first_step(block); at < end;) {
-    const int tile = at / parts.steps.value, first = at % parts.steps.value;
-    const int count = min(end - at, i64(parts.steps.value - first));
-    int group = tile;
-    const int box = parts.tiles_across.peel(group) * BOXES, filter = parts.tiles_down.peel(group) * TILE_M;
-    work(Share{group, filter, box, block - parts.blocks_of(tile).first, {first, count}});
-    at += count;
-  }
-}
-
 INLINE void produce(const GemmShape& p, const Parts& parts, Shared shared, const TensorMap* x, const TensorMap* dy,
                     Role me) {
   PipelineState state{0, 1};
   for_each_share(parts, [&](const Share& share) {
-    const int boxes = min(BOXES, p.taps / INNER_TAPS * CHUNKS - share.box);
+    const int boxes = min(BOXES, p.taps / INNER_TAPS * CHUNKS - share.across * BOXES);
 #pragma unroll 1
     for (int step = 0; step < share.steps.count; step++, state.advance()) {
       if (!me.fills(state)) continue;
-      const int row = (share.steps.first + step) * DEPTH, filter = share.group * DY_WIDTH + share.filter;
+      const int row = (share.steps.first + step) * DEPTH, filter = share.group * DY_WIDTH + share.down * TILE_M;
       const Place place = row_place(p.axes, row), start = corner(p.axes, place);
       const u32 full = shared.full(state.stage), stage = shared.stage(state.stage);
       mbarrier_wait(shared.empty(state.stage), state.phase);
@@ -80,7 +49,7 @@ INLINE void produce(const GemmShape& p, const Parts& parts, Shared shared, const
       }
 #pragma unroll 1
       for (int i = 0; i < boxes; i++) {
-        const u32 box = share.box + i;
+        const u32 box = share.across * BOXES + i;
         load_source(p, stage + i * X_BYTES, x, full, share.group * p.width + box % CHUNKS * CHUNK, row, start,
                     tap_place(p.axes, box / CHUNKS * INNER_TAPS));
       }
@@ -100,10 +69,11 @@ INLINE void gather(const GemmShape& p, const Parts& parts, Shared shared, const 
       GatheredBox<DEPTH> x_boxes[BOXES];
 #pragma unroll
       for (int i = 0; i < DY_BOXES; i++)
-        dy_boxes[i].load(g, dy + share.group * g.channels.value * g.strides.channel, row, {}, share.filter + 64 * i);
+        dy_boxes[i].load(g, dy + share.group * g.channels.value * g.strides.channel, row, {},
+                         share.down * TILE_M + 64 * i);
 #pragma unroll
       for (int i = 0; i < BOXES; i++) {
-        const u32 box = share.box + i;
+        const u32 box = share.across * BOXES + i;
         x_boxes[i].load(x, share.group, row, tap_place(p.axes, box / CHUNKS * INNER_TAPS), box % CHUNKS);
       }
       mbarrier_wait(shared.empty(state.stage), state.phase);
@@ -166,7 +136,7 @@ INLINE void consume(const GemmShape& p, const Parts& parts, Shared shared, const
           for (int i = 0; i < BANDS * PIECES; i++) multiply(acc[i], a, b, i, row, step || !is_first);
         });
         wgmma_commit();
-        wgmma_wait<(PIECE_COLUMNS < 64 ? 0 : 1)>();
+        wait_at_end_of_step<PIECE_COLUMNS>();
         if (step > 0) release(shared, me, previous);
         previous = state.stage;
       }
@@ -177,25 +147,30 @@ INLINE void consume(const GemmShape& p, const Parts& parts, Shared shared, const
       for (int i = 0; i < BANDS * PIECES; i++) pin_all(acc[i]);
       release(shared, me, previous);
     }
+    add_partners(shared, acc);
 #pragma unroll
     for (int i = 0; i < BANDS * PIECES; i++)
       parts.store<PIECE_COLUMNS>(pointers.workspace, pointers.dw, share.part, share.group,
-                                 share.filter + (first_band + i / PIECES) * 64 + me.warp * 16,
-                                 (share.box + first_box) * INNER_TAPS * CHUNK + i % PIECES * PIECE_COLUMNS, acc[i]);
+                                 share.down * TILE_M + (first_band + i / PIECES) * 64 + me.warp * 16,
+                                 (share.across * BOXES + first_box) * INNER_TAPS * CHUNK + i % PIECES * PIECE_COLUMNS,
+                                 acc[i], partners_half());
   });
 }
 
 extern "C" __global__ void __launch_bounds__(WARPGROUPS * 128, 1)
-    KERNEL(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap dy, const Pointers pointers) {
+    CLUSTER_DIMS KERNEL(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap dy,
+                        const Pointers pointers) {
   constexpr GemmShape p = GEMM;
   constexpr Parts parts = PARTS;
   const Role me = my_role();
-  const Shared shared = start_pipeline(CONSUMERS, &x, &dy, !GATHERS);
+  const Shared shared =
+      GATHERS ? start_pipeline(CONSUMERS, TEAM / 32, nullptr, nullptr) : start_pipeline(CONSUMERS, 1, &x, &dy);
   if (parts.most > 1) let_next_kernel_start();
   if (me.index < 0) {
     if constexpr (CONSUMER_REGISTERS > 0) decrease_registers<PRODUCER_REGISTERS>();
     if constexpr (GATHERS) gather(p, parts, shared, pointers, me);
     else if (is_elected()) produce(p, parts, shared, &x, &dy, me);
+    meet_partners();
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) increase_registers<CONSUMER_REGISTERS>();
     consume(p, parts, shared, pointers, me);

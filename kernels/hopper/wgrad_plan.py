@@ -1,13 +1,14 @@
 """The method of wgrad.cu: its tilings, how blocks divide the pixels, and their cost."""
 
+from abc import abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import ceil
+from math import ceil, prod
 from pathlib import Path
 from typing import Annotated, Self
 
-from convprof.kernel import Operands, Problem
+from convprof.kernel import Config, Operands, Problem
 
 from ..shared import wgmma
 from ..shared.gemm import Axis, round_up
@@ -39,15 +40,88 @@ class Pointers(Struct):
 
 
 @dataclass(frozen=True)
-class WgradPlan(PipelinePlan):
-    """wgrad.cu explains the terms. With `split` 0, all SMs share the steps (stream-K)."""
+class SplitPlan(PipelinePlan):
+    """A wgrad whose blocks divide the pixels. With `split` 0, all SMs share the steps (stream-K)."""
 
-    across: bool = False
     split: int = 0
+    paired: bool = False  # see shares.cuh
 
     ops = ("wgrad",)
+
+    @property
+    @abstractmethod
+    def parts(self) -> Parts: ...
+
+    @property
+    @abstractmethod
+    def stage_bytes(self) -> int: ...
+
+    @abstractmethod
+    def _step_clocks(self, blocks: int) -> float: ...
+
+    def _divided(self) -> Iterator[Self]:
+        tiles, steps, sms = self.parts.tiles, self.parts.steps, self.hardware.sm_count
+        split = max(1, min(sms // tiles, steps // _FEWEST_STEPS_TO_SPLIT))
+        yield replace(self, split=split)
+        if tiles * split / ceil(tiles * split / sms) < 0.95 * sms and tiles * steps >= _FEWEST_STEPS_TO_SPLIT * sms:
+            yield self
+        if split > 1 and 2 * self.tile_m * self.tile_n <= self.barriers_at:
+            yield replace(self, split=split // 2, paired=True)
+
+    def _blocks(self, tiles: tuple[int, int], steps: int) -> int:
+        """For so many tiles down and across each group's result."""
+        count = self.problem.groups * prod(tiles)
+        return min(count * self.split or self.hardware.sm_count, count * steps)
+
+    @property
+    def after(self) -> Sequence[DeviceFunction]:
+        return [WgradReducer.of_tiles(self.problem, self.hardware, self.parts)] if self.parts.most > 1 else []
+
+    @property
+    def grid(self) -> int:
+        return self.parts.blocks * self.cluster
+
+    @property
+    def cluster(self) -> int:
+        return 2 if self.paired else 1
+
+    @property
+    def stages(self) -> int:
+        return min(MOST_STAGES, self.buffer_bytes // self.stage_bytes)
+
+    @property
+    def barriers_at(self) -> int:
+        return self.stages * self.stage_bytes
+
+    def estimate_clocks(self) -> float:
+        parts, problem = self.parts, self.problem
+        tiles, blocks = parts.tiles, min(self.grid, self.hardware.sm_count)
+        shares, tile_bytes = parts.blocks + (0 if self.split else tiles), 4 * self.tile_m * self.tile_n
+        loop = ceil(tiles * parts.steps / self.grid) * self._step_clocks(blocks)
+        store = shares / self.grid * tile_bytes / self.costs.wgrad_store_rate
+        exchange = self.paired * (self.costs.cluster_split_clocks + tile_bytes / self.costs.exchange_rate)
+        busy = ceil(self.grid / blocks) * (loop + exchange + store)
+        memory = self.memory_clocks
+        if not self.split and problem.bytes > self.hardware.l2_bytes:
+            # Blocks are then at different pixels, and find less of each other's reads in L2.
+            missed_share = self.costs.wgrad_missed_share * (1 - self.hardware.l2_bytes / problem.bytes)
+            memory = max(memory, missed_share * tiles * parts.steps * self.stage_bytes / self.hardware.memory_rate)
+        adding = self.costs.reducer_clocks + shares * tile_bytes / self.costs.reducer_rate if parts.most > 1 else 0
+        return (self.copy_clocks + overlapped(busy, memory) + adding) * self.mode_slowdown
+
+
+@dataclass(frozen=True)
+class WgradPlan(SplitPlan):
+    """wgrad.cu explains the terms."""
+
+    across: bool = False
+
     source = Path(__file__).with_name("wgrad.cu")
     structs = (Gather, Parts, Pointers)
+
+    @classmethod
+    def serves(cls, problem: Problem, config: Config) -> bool:
+        return problem.op in cls.ops and not config.get("planes")
 
     @classmethod
     def candidates(cls, problem: Problem, hardware: Hardware) -> Iterator[Self]:
@@ -65,25 +139,10 @@ class WgradPlan(PipelinePlan):
                     tile_n = round_up(even_share(self.all_boxes, most), side_by_side) * self.box_columns
                     yield replace(self, tile_m=tile_m, tile_n=tile_n, consumers=consumers, across=across)
 
-    def _divided(self) -> Iterator[Self]:
-        tiles, steps, sms = self.parts.tiles, self.parts.steps, self.hardware.sm_count
-        split = max(1, min(sms // tiles, steps // _FEWEST_STEPS_TO_SPLIT))
-        yield replace(self, split=split)
-        if tiles * split / ceil(tiles * split / sms) < 0.95 * sms and tiles * steps >= _FEWEST_STEPS_TO_SPLIT * sms:
-            yield self
-
     @property
     def equivalent(self) -> Hashable:
         """How consumers divide a tile matters little."""
-        return self.mode, self.tile_m, self.tile_n, self.split
-
-    @property
-    def after(self) -> Sequence[DeviceFunction]:
-        return [WgradReducer.of_tiles(self.problem, self.hardware, self.parts)] if self.parts.most > 1 else []
-
-    @property
-    def grid(self) -> int:
-        return self.parts.blocks
+        return self.mode, self.tile_m, self.tile_n, self.split, self.paired
 
     @property
     def accumulators_per_thread(self) -> int:
@@ -140,25 +199,16 @@ class WgradPlan(PipelinePlan):
     def stage_bytes(self) -> int:
         return self.gemm.parts * (2 * self.tile_m * self.depth + self.boxes * self.x_bytes)
 
-    @property
-    def stages(self) -> int:
-        return min(MOST_STAGES, self.buffer_bytes // self.stage_bytes)
-
-    @property
-    def barriers_at(self) -> int:
-        return self.stages * self.stage_bytes
-
     @cached_property
     def parts(self) -> Parts:
         steps = ceil(self.gemm.rows / self.depth)
-        down, across = ceil(self.gemm.columns / self.tile_m), ceil(self.all_boxes / self.boxes)
-        tiles = self.problem.groups * down * across
-        blocks = min(tiles * self.split or self.hardware.sm_count, tiles * steps)
+        tiles = ceil(self.gemm.columns / self.tile_m), ceil(self.all_boxes / self.boxes)
         tile, chunk = (self.tile_m, self.tile_n), self.mode.row_bytes // 2
-        return Parts.of(self.gemm, tile, (down, across), steps, blocks, chunk, self.inner_taps)
+        return Parts.of(self.gemm, tile, tiles, steps, self._blocks(tiles, steps), chunk, self.inner_taps)
 
     def headers(self) -> dict[str, str]:
         values = self.values_of("boxes", "depth", "box_rows", "x_bytes", "stage_bytes", "stages", "tile_m", "across")
+        values["paired"] = self.paired
         values |= {"dy_width": self.gemm.gradient.width, "down_first": self.problem.c > self.problem.k}
         macros: dict[str, object] = {"PARTS": self.parts.constant(), "DY_GATHER": self.dy_gather.constant()}
         halves_apart = 256 // self.mode.row_bytes * self.x_bytes if self.is_crowded and self.piece_columns == 256 else 0
@@ -181,20 +231,6 @@ class WgradPlan(PipelinePlan):
         else:
             dy = tensor_maps.pixel_rows(operands.b, False, self.depth)
         return [x, dy, Pointers.pointing_to(operands)]
-
-    def estimate_clocks(self) -> float:
-        parts, problem = self.parts, self.problem
-        tiles, blocks = parts.tiles, min(parts.blocks, self.hardware.sm_count)
-        shares, tile_bytes = parts.blocks + (0 if self.split else tiles), 4 * self.tile_m * self.tile_n
-        loop = ceil(tiles * parts.steps / parts.blocks) * self._step_clocks(blocks)
-        busy = ceil(parts.blocks / blocks) * (loop + shares / parts.blocks * tile_bytes / self.costs.wgrad_store_rate)
-        memory = self.memory_clocks
-        if not self.split and problem.bytes > self.hardware.l2_bytes:
-            # Blocks are then at different pixels, and find less of each other's reads in L2.
-            missed_share = self.costs.wgrad_missed_share * (1 - self.hardware.l2_bytes / problem.bytes)
-            memory = max(memory, missed_share * tiles * parts.steps * self.stage_bytes / self.hardware.memory_rate)
-        adding = self.costs.reducer_clocks + shares * tile_bytes / self.costs.reducer_rate if parts.most > 1 else 0
-        return (self.copy_clocks + overlapped(busy, memory) + adding) * self.mode_slowdown
 
     def _step_clocks(self, blocks: int) -> float:
         columns = self.piece_columns

@@ -15,7 +15,7 @@ struct Filters {
     for (int a = 2; a >= 0; a--) {
       const Axis& axis = window[a];
       const int u = a >= 3 - fold ? axis.taps.peel(element) : axis.taps.peel(tap);
-      const int reach = phase_at.at[a] + axis.lead + u * axis.slope;
+      const int reach = phase_at.at[a] * axis.phase_slope + axis.lead + u * axis.slope;
       place.at[a] = axis.dilation == 1 ? reach : reach / axis.dilation;
       exists &= u32(reach) < axis.span && place.at[a] * axis.dilation == reach;
     }

@@ -18,6 +18,7 @@ from .structs import I64, FastDivisor, Strides, Struct
 Axes = tuple[int, ...]
 
 VECTOR_BYTES = 16
+LARGEST_TMA_STRIDE = 8
 _MOST_COPY_BYTES = 8 << 30
 _MOST_INDICES = 2**31 - 2**16  # the last tile overhangs
 
@@ -44,7 +45,8 @@ def unmet_tensor_core_need(
 class Axis(Struct):
     """Tap u of row i reads the source at i × stride + origin + u × step, and belongs to output i × phases + phase.
 
-    It takes the filter's element at (phase + lead + u × slope) / dilation, if that is whole and under `span`.
+    It takes the filter's element at (phase × phase_slope + lead + u × slope) / dilation, if that is whole and under
+    `span`.
     """
 
     size: int = 1
@@ -59,6 +61,7 @@ class Axis(Struct):
     slope: int = 1
     dilation: int = 1
     span: int = 1
+    phase_slope: int = 1
 
     @property
     def is_plain(self) -> bool:
@@ -70,16 +73,23 @@ class Axis(Struct):
 
     def taps_of(self, phase: int) -> int:
         """How many taps lie from the first to the last that the phase uses."""
-        return sum(0 <= phase + self.lead + u * self.slope < self.span for u in range(self.taps))
+        return sum(0 <= phase * self.phase_slope + self.lead + u * self.slope < self.span for u in range(self.taps))
 
     def with_every_tap(self) -> "Axis":
-        return replace(self, lead=0, slope=1, span=self.phases + self.taps)
+        return replace(self, lead=0, slope=1, span=self.phases + self.taps, phase_slope=1)
+
+    def blocked(self, rows: int) -> "Axis":
+        """With so many neighbouring rows as one. Their outputs become its phases, which share the taps that overlap."""
+        step = gcd(self.stride, self.step) if self.taps > 1 else self.stride
+        taps, slope = (self.reach + (rows - 1) * self.stride) // step + 1, self.slope * step // self.step
+        walk = {"stride": self.stride * rows, "taps": taps, "step": step, "phases": self.phases * rows, "slope": slope}
+        return replace(self, rows=ceil(self.rows / rows), **walk)
 
 
 def _axis(op: str, size: int, out: int, taps: int, stride: int, dilation: int, before: int) -> Axis:
     span = (taps - 1) * dilation + 1
     if op != "dgrad":
-        return Axis(size, out, out, stride, -before, taps, dilation, slope=dilation, dilation=dilation, span=span)
+        return Axis(size, out, out, stride, -before, taps, dilation, 1, 0, dilation, dilation, span, -stride)
     offsets = [-((tap * dilation - before) // stride) for tap in range(taps)]
     origin = min(offsets)
     step = gcd(*(offset - origin for offset in offsets)) or 1
@@ -172,7 +182,8 @@ class Gemm:
     row_length: int = 0  # rows along the innermost axis, if there are to be more than it has outputs
     tile_width: int = 0  # of a tile that is a box of pixels, and not a run of rows
     merges_phases: bool = False  # they lie side by side in the columns, and each takes every tap
-    is_planar: bool = False  # a channels-first source is read in place, with its pixels as one axis
+    block: int = 1  # a power of two: so many neighbouring rows become one, with their outputs as its phases
+    is_planar: bool = False  # a channels-first source is read in place, and its inner axes are one if they are plain
     is_gathered: bool = False  # the kernel reads inputs of any layout in place
     parts: int = 1  # an input's element is given as the sum of so many of `dtype`; see bf16_parts.cuh
 
@@ -181,7 +192,20 @@ class Gemm:
         """Always three axes, before any is folded."""
         p = self.problem
         each = zip(p.size, p.out_size, p.filter, p.stride, p.dilation, (before for before, _ in p.pad), strict=True)
-        return (*[Axis()] * (3 - p.rank), *(_axis(p.op, *axis) for axis in each))
+        axes = [*[Axis()] * (3 - p.rank), *(_axis(p.op, *axis) for axis in each)]
+        # The taps of an innermost axis that is not folded already share their loads, unless it is the only one.
+        movable = range(2 if self.fold or p.rank == 1 else 1, 2 - p.rank, -1)
+        for _ in range(self.block.bit_length() - 1):
+            index = min(movable, key=lambda index: self._growth(axes[index], is_folded=index >= 3 - self.fold))
+            axes[index] = axes[index].blocked(2)
+        return tuple(axes)
+
+    @staticmethod
+    def _growth(axis: Axis, is_folded: bool) -> float:
+        """What doubling the axis's block does to the elements that are read."""
+        doubled = axis.blocked(2)
+        is_too_far = doubled.stride > LARGEST_TMA_STRIDE and not is_folded
+        return doubled.rows * doubled.taps / (axis.rows * axis.taps) + is_too_far
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
@@ -189,8 +213,11 @@ class Gemm:
         for index in range(3 - self.fold, 3):
             axis = axes[index]
             axes[index] = Axis(axis.rows, axis.rows, axis.out_size, phases=axis.phases).with_every_tap()
-        if self.is_planar:
-            axes = [Axis(), Axis(), Axis(*[prod(self.problem.size)] * 3)]
+        is_pitched = any(self.problem.view_of(tensor).row_pitch for tensor in "xy")
+        for index in (1, 0) if self.is_planar and not is_pitched else ():
+            if not all(axis.is_plain and axis.phases == 1 for axis in axes[index:]):
+                break
+            axes[index], axes[2] = Axis(), Axis(*[axes[index].size * axes[2].size] * 3)
         if self.row_length:
             axes[2] = replace(axes[2], rows=self.row_length)
         return tuple(axis.with_every_tap() if self.merges_phases else axis for axis in axes)
@@ -289,7 +316,12 @@ class Gemm:
             return "padded axes shorter than 2^31"
         if any(rows.copy_bytes // p.n > 4 * _MOST_INDICES for rows in tensors):
             return "a copy of one image to be under 8 GiB"
-        if self.filter_elements > _MOST_INDICES // 4:
+        # A tile pads narrow filters to several times their size, and wide ones to the next multiple of 64.
+        columns, width = self.columns, self.source.width
+        if (
+            self.filter_elements * min(4, round_up(columns, 64) * round_up(width, 64) / (columns * width))
+            > _MOST_INDICES
+        ):
             return "smaller filters"
         return None
 

@@ -39,11 +39,23 @@ class HopperCosts:
     word_clocks: float = 12  # for each register that a gathering thread fills
     split_clocks: float = 5  # for each further bf16 part of it
     scattered_slowdown: float = 2.5  # if the lanes' elements are not neighbours
+    fragment_clocks: float = 20  # the least for a wgmma that takes a fragment from registers
+    register_slowdown: float = 1.1  # of such a wgmma
+    lines_slowdown: float = 1.0  # of the shared memory, when fragments are loaded from lines
+    wide_copy_clocks: float = 24  # for each producer thread to copy 16 bytes of a line
+    narrow_copy_clocks: float = 16  # or fewer
+    find_clocks: float = 40  # for it to find a unit of a line
+    lone_step_clocks: float = 60  # that are lost in each step, when no other consumer fills the wait
+    planes_store_clocks: float = 5  # for a warp's store from its accumulators
+    planes_store_rate: float = 36
+    merged_store_slowdown: float = 2  # where each column has pixels of its own
+    planes_start_clocks: float = 600
     scheduler_loss: float = 0.7  # of a round, with the tile scheduler
     scheduler_gain: float = 0.97  # the share of the memory's time that is then left
     wgrad_fetch_slowdown: float = 1.2
     wgrad_store_rate: float = 32
     wgrad_missed_share: float = 0.4  # of the reads that miss L2 under stream-K
+    exchange_rate: float = 64  # of a tile, between a pair of blocks
     reducer_clocks: float = 3000
     reducer_rate: float = 1400
 

@@ -24,6 +24,6 @@ extern "C" __global__ void pack_filters(const Filters f, const FilterPointers po
   const int element = f.width.peel(rest), tap = f.taps.peel(rest), column = f.columns.peel(rest);
   const int phase = f.phases.peel(rest);
   const i64 offset = f.offset(rest, phase, column, tap, element);
-  store<PARTS>(pointers.to + (index - element) * PARTS + element, f.width.value,
+  store<PARTS>(pointers.to + i64(index - element) * PARTS + element, f.width.value,
                offset < 0 ? FROM{} : pointers.source[offset]);
 }

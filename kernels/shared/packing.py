@@ -16,7 +16,7 @@ from .planning import Arguments, DeviceFunction, Plan
 from .structs import I64, FastDivisor, Pointer, Strides, Struct, constants
 
 _THREADS = 256
-_BUFFER_ALIGNMENT = 256
+BUFFER_ALIGNMENT = 256
 _MOST_GRID_Y = 65_535
 _MOST_PIXELS_A_THREAD = 8
 _MOST_IMAGES_A_THREAD = 8
@@ -126,7 +126,7 @@ class PackRows(DeviceFunction):
 
     @property
     def workspace_bytes(self) -> int:
-        return round_up(self.rows.copy_bytes, _BUFFER_ALIGNMENT)
+        return round_up(self.rows.copy_bytes, BUFFER_ALIGNMENT)
 
     def headers(self) -> dict[str, str]:
         macros = {"FROM": self.rows.problem.dtype, "TO": self.rows.dtype, "COMPILED_SHAPES": int(self.compiles_shapes)}

@@ -50,15 +50,16 @@ struct Parts {
     }
   }
 
-  // Stores a warp's accumulators for 16 filters, from the fragment layout of the tensor cores.
+  // Stores a warp's accumulators for 16 filters, from the fragment layout of the tensor cores. `skipped` may name the
+  // upper (0) or the lower (1) half of each fragment.
   template <int COLUMNS> INLINE void store(Sum* workspace, Out* dw, int part, int group, int first_filter,
-                                           int first_column, const Sum* values) const {
+                                           int first_column, const Sum* values, int skipped = -1) const {
     static_assert(COLUMNS % 8 == 0, "a fragment has 8 columns");
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
       const int filter = first_filter + half * 8 + lane / 4;
-      if (filter >= filters.columns.value) continue;
+      if (half == skipped || filter >= filters.columns.value) continue;
       const int line = (group * lines_down.value + filter / 4) * lines_across.value + first_column / 8;
       Sum* first = workspace + i64(part) * part_size() + line * 32 + filter % 4 * 8 + lane % 4 * 2;
 #pragma unroll
@@ -68,6 +69,22 @@ struct Parts {
         if (COMPILED_SHAPES && most == 1) finish<2>(dw, group, filter, first_column + i * 8 + lane % 4 * 2, two);
         else *reinterpret_cast<Pair<Sum>*>(first + i * 32) = {two[0], two[1]};
       }
+    }
+  }
+
+  // Does the same where the fragments' rows are 16 columns of the result, and their columns are its filters.
+  template <int FILTERS> INLINE void store_transposed(Sum* workspace, Out* dw, int part, int group, int first_filter,
+                                                      int first_column, const Sum* values, int skipped) const {
+    const int lane = threadIdx.x % 32;
+    const int line =
+        (group * lines_down.value + first_filter / 4 + lane % 4 / 2) * lines_across.value + first_column / 8;
+    Sum* first = workspace + i64(part) * part_size() + line * 32 + lane % 2 * 16 + lane / 4;
+#pragma unroll
+    for (int i = 0; i < FILTERS / 2; i++) {
+      const int half = i / 2 % 2, filter = first_filter + i / 4 * 8 + lane % 4 * 2 + i % 2;
+      if (half == skipped || filter >= filters.columns.value || first_column / 8 + half >= lines_across.value) continue;
+      if (most == 1) finish<1>(dw, group, filter, first_column + half * 8 + lane / 4, values + i);
+      else first[(i / 4 * 2 * lines_across.value + half) * 32 + i % 2 * 8] = values[i];
     }
   }
 };

@@ -42,9 +42,6 @@ Arguments = Sequence[Struct | bytes]
 
 _OPTIONS = ("-default-device",)  # NVRTC otherwise takes a generic lambda for host code
 _REPEAT_PENALTY = 1.03
-# A quick search has a plan with each of these, if there is one. Those who allow no workspace need the first two, and
-# the models compare plans better than they compare ways of loading.
-_ALWAYS_TRIED = (("dynamic", False), ("gather", True), ("gather", False))
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,13 +172,16 @@ class Plan(DeviceFunction):
         """These attributes by name, for the generated constants."""
         return {name: getattr(self, name) for name in names}
 
-    @property
+    @cached_property
     def config(self) -> dict[str, Any]:
         config: dict[str, Any] = {}
         for each in fields(self)[2:]:
             value: Any = getattr(self, each.name)
             config |= asdict(value) if is_dataclass(value) and not isinstance(value, type) else {each.name: value}
         return config
+
+    def has(self, values: Config) -> bool:
+        return all(self.config.get(key) == value for key, value in values.items())
 
     @classmethod
     def from_config(cls, problem: Problem, hardware: Hardware, config: Config) -> Self:
@@ -235,6 +235,7 @@ class Family:
     most_configs: int | None = None
     most_of_each_method: int = 0  # that are offered even if they are not among those, so that `--config` can pin one
     restate: Callable[[Problem], Problem] = lambda problem: problem  # as an easier one that has the same memory
+    always_tried: Sequence[Config] = ()  # a quick search has a plan with the values of each, if there is one
 
     @cached_property
     def configs(self) -> Callable[[Problem, Target], Sequence[Config] | str]:
@@ -251,7 +252,7 @@ class Family:
         methods = [method for method in self.methods if problem.op in method.ops]
         scored = _scored(plan for method in methods for plan in method.candidates(problem, hardware))
         best = dict(scored[: self.most_configs])
-        best |= (scored[index] for index in _always_tried([plan for plan, _ in scored]))
+        best |= (scored[index] for index in self._always_tried([plan for plan, _ in scored]))
         for method in methods:
             best |= [each for each in scored if type(each[0]) is method][: self.most_of_each_method]
         best |= {variant: variant.estimate_clocks() for plan in best for variant in plan.variants}
@@ -259,9 +260,16 @@ class Family:
         for method in methods:
             own = [plan for plan in plans if type(plan) is method]
             plans += [plan for plan in method.pinnable(problem, hardware, own) if plan not in best]
-        needed = _always_tried(plans)
+        needed = self._always_tried(plans)
         quick = sorted(range(len(plans)), key=lambda index: index not in needed)[: self.quick_configs]
         return [plans[index] for index in sorted(range(len(plans)), key=lambda index: index not in quick)]
+
+    def _always_tried(self, plans: Sequence[Plan]) -> set[int]:
+        """Where the first plan with the values of each of `always_tried` is."""
+        found: set[int] = set()
+        for values in self.always_tried:
+            found.update(islice((index for index, plan in enumerate(plans) if plan.has(values)), 1))
+        return found
 
     def plan(self, problem: Problem, hardware: Hardware, config: Config) -> Plan:
         method = next(method for method in self.methods if method.serves(problem, config))
@@ -300,15 +308,6 @@ class Family:
 def _compile(function: DeviceFunction, target: Target) -> Binary:
     headers = {"structs.cuh": structs_header([*_SHARED_STRUCTS, *function.structs]), **function.headers()}
     return compile_cuda(function.source, target, headers=headers, options=_OPTIONS)
-
-
-def _always_tried(plans: Sequence[Plan]) -> set[int]:
-    """Where the first plan with each of `_ALWAYS_TRIED` is."""
-    found: set[int] = set()
-    for key, value in _ALWAYS_TRIED:
-        if plans and key in plans[0].config:
-            found.update(islice((index for index, plan in enumerate(plans) if plan.config.get(key) == value), 1))
-    return found
 
 
 def _scored(plans: Iterable[Plan]) -> list[tuple[Plan, float]]:

@@ -43,6 +43,33 @@ __device__ inline void mbarrier_expect(u32 barrier, u32 bytes) {
 // Lets TMA and wgmma see what this thread has written to shared memory.
 __device__ inline void fence_async_proxy() { PTX("fence.proxy.async.shared::cta;"); }
 
+// Global memory
+
+// Loads BYTES (1 to 16) of read-only global memory, or gives zeros. Written in C++, a series of these turns into
+// branches that each wait.
+template <int BYTES> __device__ __forceinline__ void load_if(u32* to, bool exists, const void* from) {
+#define LOAD(load, condition, ...)                                                          \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, " condition ", 0; @p ld.global.nc." load ";}" \
+               : __VA_ARGS__                                                                \
+               : "l"(from), "r"(int(exists)))
+#pragma unroll
+  for (int i = 0; i < ceil_div(BYTES, 4); i++) to[i] = 0;
+  if constexpr (BYTES == 1) LOAD("u8 %0, [%1]", "%2", "+r"(to[0]));
+  else if constexpr (BYTES == 2) LOAD("u16 %0, [%1]", "%2", "+r"(to[0]));
+  else if constexpr (BYTES == 4) LOAD("u32 %0, [%1]", "%2", "+r"(to[0]));
+  else if constexpr (BYTES == 8) LOAD("v2.u32 {%0, %1}, [%2]", "%3", "+r"(to[0]), "+r"(to[1]));
+  else LOAD("v4.u32 {%0, %1, %2, %3}, [%4]", "%5", "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]));
+#undef LOAD
+}
+
+// cp.async
+
+// One of the arrivals that the barrier expects, which happens when this thread's copies so far have ended.
+__device__ inline void arrive_after_copies(u32 barrier) {
+  PTX("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];", "r"(barrier));
+}
+__device__ inline void wait_for_all_copies() { PTX("cp.async.wait_all;"); }
+
 // TMA
 
 __device__ inline void prefetch(const TensorMap* map) { PTX("prefetch.tensormap [%0];", "l"(map)); }
@@ -104,6 +131,9 @@ template <bool TRANSPOSED = false> __device__ inline void store_matrices(u32 row
   else STORE_MATRICES("");
 #undef STORE_MATRICES
 }
+__device__ inline void store_in_cluster(u32 address, float first, float second) {
+  PTX("st.shared::cluster.v2.f32 [%0], {%1, %2};", "r"(address), "f"(first), "f"(second));
+}
 __device__ inline void store_in_cluster(u32 address, const float* four) {
   PTX("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};", "r"(address), "f"(four[0]), "f"(four[1]), "f"(four[2]),
       "f"(four[3]));
@@ -134,6 +164,7 @@ template <int PENDING> __device__ inline void wgmma_wait() { PTX("wgmma.wait_gro
 
 // Keeps the compiler from reading an accumulator before the wait that precedes this.
 __device__ inline void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+__device__ inline void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
 __device__ inline void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 template <class S, int COUNT> __device__ inline void pin_all(S (&acc)[COUNT]) {
 #pragma unroll

@@ -26,12 +26,12 @@ template <class T, int COUNT> INLINE void store_whole(T* to, const Vector<T, COU
 }
 
 // This is PTX because the compiler may split a conditional wide store in C++ into words.
-template <class V> INLINE void store_global(void* to, const V& vector) {
+template <class V> INLINE void store_global(void* to, const V& vector, bool exists = true) {
   u32 words[4] = {};
   memcpy(words, &vector, sizeof vector);
-#define STORE(type, registers)                                                                                   \
-  asm volatile("st.global." type " [%0], " registers ";" ::"l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), \
-               "r"(words[3])                                                                                     \
+#define STORE(type, registers)                                                                               \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p st.global." type " [%0], " registers ";}" ::"l"(to), \
+               "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(int(exists))                  \
                : "memory")
   if constexpr (sizeof vector == 1) STORE("u8", "%1");
   else if constexpr (sizeof vector == 2) STORE("u16", "%1");

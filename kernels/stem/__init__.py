@@ -25,5 +25,13 @@ def _refusal(problem: Problem, target: Target) -> str | None:
 
 
 _TOO_LARGE = "needs its filters and a patch to fit in shared memory; mma takes this problem"
-FAMILY = Family((StemPlan, SquaresPlan), _refusal, _TOO_LARGE, QUICK_CONFIGS, most_configs=0, most_of_each_method=12)
+FAMILY = Family(
+    (StemPlan, SquaresPlan),
+    _refusal,
+    _TOO_LARGE,
+    QUICK_CONFIGS,
+    most_configs=0,
+    most_of_each_method=12,
+    always_tried=[{"dynamic": False}],
+)
 configs, build, bind = FAMILY.configs, FAMILY.build, FAMILY.bind

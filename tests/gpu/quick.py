@@ -7,7 +7,9 @@ from tests.sample_kernels import ROOT
 _FOLDERS = ("hopper", "mma", "stem", "grouped", "depthwise", "simt", "direct", "shared", "include")
 _SOURCES = [path.read_text() for folder in _FOLDERS for path in (ROOT / "kernels" / folder).glob("*.cu")]
 FUNCTIONS = {name for text in _SOURCES for name in re.findall(r"__global__[^{]*?\s([a-z]\w+)\(", text)}
-FUNCTIONS |= {"hopper_fprop", "hopper_dgrad", "hopper_wgrad"}  # which a macro names
+FUNCTIONS |= {
+    f"{method}_{op}" for method in ("hopper", "planes") for op in ("fprop", "dgrad", "wgrad")
+}  # which a macro names
 
 _DENSE = "n=3 c=72 size=15x13 k=88 filter=3 pad=1"
 _MANY_TILES = "n=45 c=16 size=57x55 k=32 filter=1"
@@ -20,7 +22,7 @@ _DEPTHWISE = "n=3 c=24 groups=depthwise size=19x21 filter=5 pad=2 layout=nhwc,nc
 RUNS = {
     "hopper": (
         "hopper",
-        {"reuse": "false", "gather": "false"},
+        {"reuse": "false", "gather": "false", "planes": "false"},
         [
             f"{_DENSE} op=all",
             f"{_DENSE} stride=2 op=dgrad",
@@ -35,6 +37,17 @@ RUNS = {
         {"gather": "true"},
         [f"{_DENSE} dtype=fp32 op=all", f"{_DENSE} layout=nchw dtype=tf32,fp16 op=fprop,wgrad", f"{_STEM} dtype=fp32"],
     ),
+    "hopper-planes": (
+        "hopper",
+        {"planes": "true"},
+        [
+            f"{_DENSE} layout=nchw dtype=tf32 op=all",
+            "n=45 c=24 size=30x28 k=40 filter=3 stride=2 pad=1 layout=nchw op=all",
+            "n=2 c=3 size=37x40 k=24 filter=5 stride=2 pad=2 op=wgrad",
+        ],
+    ),
+    "hopper-block": ("hopper", {"block": "4"}, ["n=3 c=40 size=31x26 k=3 filter=3 pad=1 layout=nhwc,nchw"]),
+    "hopper-paired": ("hopper", {"paired": "true"}, [f"{_DENSE} dtype=fp16,tf32 layout=nhwc,nchw op=wgrad"]),
     "hopper-split": ("hopper", {"split": "2"}, ["n=1 c=256 size=7 k=64 filter=3 pad=1"]),
     "hopper-dynamic": ("hopper", {"dynamic": "true"}, [_MANY_TILES]),
     "mma": ("mma", {}, [f"{_DENSE} op=all", "n=2 c=5 size=11 k=7 filter=3 dtype=tf32 op=fprop,wgrad"]),

@@ -134,6 +134,62 @@ def test_hopper_is_as_accurate_as_direct_in_fp32_and_unbiased_in_tf32(run_cases,
             assert (case["relative_error"] < 4e-4, abs(case["error_bias"]) < 1e-4) == (True, True), case
 
 
+def planes_problems(seed, count, op):
+    """With channels first. Half of them are tf32, as a 16-bit type needs an even width."""
+    layouts = {"layout": "channels_first", "dtype": ["tf32", "tf32", "fp16", "bf16"]}
+    problems = wide_problems(seed, count, images=(1, 3, 40, 150), op=op, **layouts)
+    return [*problems[4:], *with_any_storage(seed, problems[:4])]
+
+
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+def test_hopper_reads_random_planes_in_place(run_cases, hopper, op):
+    result = run_cases(*planes_problems(13, 24, op), "--kernel", "hopper", "--config", "planes=true", "--check-only")
+    assert failures(result) == []
+    passed = [case for case in result.cases if case["status"] == "ok"]
+    assert {case["dtype"] for case in passed} == {"tf32", "fp16", "bf16"}
+    assert op == "wgrad" or not any(case.get("workspace_bytes") for case in passed)
+
+
+THIN = [
+    "n=2 c=40 size=5x37x34 k=3 filter=3 pad=1 layout=ncdhw,ndhwc epilogue={bias:true,beta:1}",
+    "n=5 c=3 size=61x70 k=24 filter=7 stride=2 pad=3 op=dgrad layout=nchw,nhwc dtype=fp16,tf32",
+    "n=3 c=24 size=45x38 k=10 filter=5x3 stride=2x1 dilation=2x1 pad=0:3x1 layout=nchw,nhwc out_dtype=fp32",
+    "n=2 c=1 size=150x131 k=1 filter=21x17 pad=4 dtype=tf32,fp32,fp16 op=fprop,dgrad",
+    "n=3 c=16 size=[3001] k=2 filter=9 pad=4 dtype=bf16,int8",
+    "n=3 c=96 groups=3 size=33x30 k=12 filter=3 pad=1 layout=nchw,nhwc view.y.row_pitch=512",
+]
+
+
+@pytest.mark.parametrize("block", [2, 4, 8, 16, 64])
+def test_hopper_blocks_the_outputs_of_thin_layers(run_cases, hopper, block):
+    result = run_cases(*THIN, "--kernel", "hopper", "--config", f"block={block}", "--check-only")
+    assert (failures(result), any(case["status"] == "ok" for case in result.cases)) == ([], True)
+
+
+def test_pairs_of_blocks_share_random_wgrads(run_cases, hopper):
+    problems = wide_problems(14, 12, images=(40, 150), op="wgrad", dtype=["fp16", "bf16", "tf32", "fp32"])
+    result = run_cases(*problems, "--kernel", "hopper", "--config", "paired=true", "--check-only")
+    assert failures(result) == []
+    assert len({case["name"] for case in result.cases if case["status"] == "ok"}) >= 8
+
+
+def test_the_gradient_of_a_channels_last_stem_is_read_in_place(run_cases, hopper):
+    shapes = [
+        "c=3 size=61x72 k=72 filter=7 stride=2 pad=3",
+        "c=1 size=[4002] k=8 filter=10 stride=5",
+        "c=4 size=5x9x11 k=136 filter=2x3x1 dilation=2x2x1",
+    ]
+    problems = [f"n=7 {shape} op=wgrad dtype=bf16" for shape in shapes]
+    result = run_cases(*problems, "--kernel", "hopper", "--config", "planes=true", "--check-only")
+    assert (troubles(result), result.exit_code) == ([], 0)
+
+
+def test_filters_of_over_a_billion_elements(run_cases, hopper):
+    problem = "groups=200 c=102400 k=102400 size=4 filter=3x7 pad=1x3 layout=nchw"
+    result = run_cases(problem, "--kernel", "hopper", "--kernel", "mma", "--tune", "off", "--check-only")
+    assert result.statuses == {"hopper": "ok", "mma": "ok"}, troubles(result)
+
+
 PATCHES = [
     "n=70 c=3 size=2x8x8 k=72 filter=2x8x8 stride=2x8x8 layout=ncdhw,ndhwc op=all",
     "n=70 c=32 groups=2 size=3x2 k=48 filter=3x2 layout=nchw,nhwc op=all",

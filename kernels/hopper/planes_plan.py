@@ -1,0 +1,143 @@
+"""The method of planes.cu, for channels-first fprop and dgrad. It has the tiles and the schedule of hopper.cu."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import product as combinations
+from math import gcd, prod
+from pathlib import Path
+from typing import Self
+
+from convprof.kernel import ELEMENTS, Config, Operands, Problem
+
+from ..shared import wgmma
+from ..shared.gemm import VECTOR_BYTES
+from ..shared.hardware import Hardware
+from ..shared.planning import Arguments
+from . import tensor_maps
+from .lines import Lines, LinesPlan, unit_of
+from .load_modes import LoadMode, gemm_of, planes_modes
+from .plan import ForwardPlan, Pointers, Store
+
+_COOPERATIVE = [(128, 256, 2), (256, 128, 2), (192, 192, 3), (192, 128, 3), (128, 128, 2), (384, 64, 3), (256, 64, 2)]
+_COOPERATIVE += [(192, 64, 3), (128, 64, 2), (64, 64, 1), (64, 32, 1)]
+_PINGPONG = [(128, 128), (64, 256), (128, 64), (64, 128), (64, 64)]
+
+
+@dataclass(frozen=True)
+class PlanesPlan(LinesPlan, ForwardPlan):
+    source = Path(__file__).with_name("planes.cu")
+    structs = (Lines, Pointers)
+
+    @classmethod
+    def serves(cls, problem: Problem, config: Config) -> bool:
+        return problem.op in cls.ops and bool(config.get("planes"))
+
+    @classmethod
+    def load_modes(cls, problem: Problem) -> list[LoadMode]:
+        gemms = {mode: gemm_of(problem, mode) for mode in planes_modes(problem)}
+        size = ELEMENTS[problem.dtype].bytes
+        return [mode for mode, gemm in gemms.items() if unit_of(gemm.axes[2], gemm.shape.source, size)]
+
+    @classmethod
+    def pinnable(cls, problem: Problem, hardware: Hardware, ranked: Sequence[Self]) -> Iterator[Self]:
+        return iter(())
+
+    @classmethod
+    def _every_tiling(cls, problem: Problem, hardware: Hardware, mode: LoadMode) -> Iterator[Self]:
+        for resident in (False, True):
+            tiled = partial(cls, problem, hardware, mode, resident=resident)
+            yield from (tiled(*each) for each in _COOPERATIVE)
+            yield from (tiled(*tile, 2, pingpong=True) for tile in _PINGPONG)
+
+    @property
+    def variants(self) -> Sequence[Self]:
+        return ()
+
+    @property
+    def fits_registers(self) -> bool:
+        return self.accumulator_registers <= self.most_accumulators and self.lines_fit
+
+    @cached_property
+    def side(self) -> int:
+        """The phases of the innermost axis that have accumulators of their own."""
+        return 1 if self.mode.merged else self.gemm.axes[2].phases
+
+    @property
+    def inner_taps(self) -> int:
+        return sum(self.taps_by_phase[2])
+
+    @property
+    def accumulator_registers(self) -> int:
+        return self.accumulators_per_thread * sum(map(bool, self.taps_by_phase[2]))
+
+    @property
+    def phases(self) -> int:
+        return super().phases // self.side
+
+    @cached_property
+    def steps_by_phase(self) -> list[int]:
+        return [prod(each) * self.chunks for each in combinations(*self.taps_by_phase[:2])]
+
+    @property
+    def store(self) -> Store:
+        return Store.DIRECTLY
+
+    @cached_property
+    def run(self) -> int:
+        """The outputs that one store holds."""
+        inner, strides = self.gemm.axes[2], self.gemm.shape.out
+        most = (
+            1
+            if inner.phases > self.side
+            else min(2 * self.side, VECTOR_BYTES // ELEMENTS[self.problem.out_dtype].bytes)
+        )
+        return gcd(VECTOR_BYTES, most, 2 * self.side, inner.out_size, strides.n, strides.channel, *strides.axis[:2])
+
+    @cached_property
+    def lines(self) -> Lines:
+        gemm, size = self.gemm, self.element_bytes
+        source, loaded = (gemm.shape.source, gemm.axes), gcd(VECTOR_BYTES // size, 2 * gemm.axes[2].stride)
+        channels = (self.slices * 32 // size, gemm.source.channels)
+        return self.lay_out(source, self.problem.n, self.tile_m, loaded, channels, 1, 8 * size)
+
+    @property
+    def batch(self) -> int:
+        """The taps of a row share their loads."""
+        taps = self.gemm.axes[2].taps
+        return taps if taps in (2, 3, 4) else super().batch
+
+    def headers(self) -> dict[str, str]:
+        instruction = wgmma.header(self.gemm.dtype, self.tile_n, a_in_registers=True)
+        values = self.values | self.values_of("side", "run")
+        return self.headers_with(values, {"MERGED_PHASES": int(self.mode.merged)}, instruction)
+
+    def arguments(self, operands: Operands) -> Arguments:
+        w = tensor_maps.filter_rows(operands.b, self.gemm, self.tile_n, self.mode.row_bytes, 1)
+        return [w, Pointers.pointing_to(operands)]
+
+    @cached_property
+    def _clocks(self) -> tuple[float, float]:
+        inner, filter_bytes = self.gemm.axes[2], self.w_bytes // (self.rounds if self.resident else 1)
+        instructions = self.tile_m // 64 * self.slices * self.inner_taps
+        loaded = self.lines.alignment if inner.stride > 1 else 2
+        vectors = {
+            (self.lines.lead + tap * inner.step + row * inner.stride) // loaded
+            for tap in range(inner.taps)
+            for row in (0, 1)
+        }
+        loads = 2 * loaded * len(vectors) / self.inner_taps
+        step = self.step_clocks(instructions, loads, filter_bytes, self.grid)
+        if self.tile_consumers == 1:
+            step += self.costs.lone_step_clocks
+        stores = self.tile_m * self.tile_n * self.side / (32 * self.run)
+        store = stores * self.costs.planes_store_clocks * (self.costs.merged_store_slowdown if self.mode.merged else 1)
+        store = max(
+            store,
+            self.tile_m
+            * self.tile_n
+            * self.side
+            * ELEMENTS[self.problem.out_dtype].bytes
+            / self.costs.planes_store_rate,
+        )
+        return self.costs.planes_start_clocks + store, self._busy_clocks(self.steps * step, store)
