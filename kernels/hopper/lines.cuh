@@ -4,6 +4,7 @@
 // terms.
 #pragma once
 #include "pipeline.cuh"
+#include "../shared/vectors.cuh"
 
 struct Lines {
   FIELDS(Lines)
@@ -37,7 +38,7 @@ INLINE void copy_lines(u32 to, const In* group, int first_channel, int first_tap
       exists &= is_inside(axis, at.at[a]);
     }
     at.n = row;
-    const In* from = group + l.strides.of(at) + (first_channel + int(team)) * l.strides.channel;
+    const In* from = settled(group + l.strides.of(at) + (first_channel + int(team)) * l.strides.channel);
     const int left = l.group_channels - first_channel - team;
 #pragma unroll
     for (int channel = 0; channel < l.channels; channel += l.teams)

@@ -8,7 +8,6 @@
 #include "lines.cuh"
 #include "schedule.cuh"
 #include "../shared/destination.cuh"
-#include "../shared/vectors.cuh"
 
 constexpr int INNER = GEMM.axes[2].taps.value;
 
