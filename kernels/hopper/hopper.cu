@@ -197,13 +197,13 @@ extern "C" __global__ void __launch_bounds__(WARPGROUPS * 128, 1)
   if (X_MOVES && threadIdx.x == 0) prefetch_word(pointers.x_offset);  // the first TMA load waits for it
   if (DYNAMIC && threadIdx.x < QUEUE_SLOTS) mbarrier_init(queue_barrier(aligned_shared(), threadIdx.x), 1);
   const Shared shared = start_pipeline(TILE_CONSUMERS, GATHERS * TEAM / 32 + 1, GATHERS ? nullptr : &x, &w);
-  if (SPLIT > 1) cluster_arrive_relaxed();
+  if (SPLIT > 1 && threadIdx.x == 0) expect_from_cluster(shared.received(), bytes_to_receive());
+  if (SPLIT > 1) __syncwarp(), cluster_arrive();
 
   if (me.index < 0) {
     if constexpr (CONSUMER_REGISTERS > 0) decrease_registers<PRODUCER_REGISTERS>();
     if (GATHERS || ((!DYNAMIC || me.warp < STAGES) && is_elected())) produce(p, shared, &x, &w, pointers, me);
-    // The cluster's barrier counts every thread.
-    if constexpr (SPLIT > 1) __syncwarp(), cluster_wait(), cluster_arrive_relaxed(), cluster_wait();
+    if constexpr (SPLIT > 1) __syncwarp(), cluster_wait();  // which every thread that arrives must do
   } else {
     if constexpr (CONSUMER_REGISTERS > 0) increase_registers<CONSUMER_REGISTERS>();
     consume(p, shared, &y, pointers, me);

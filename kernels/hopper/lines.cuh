@@ -43,8 +43,9 @@ INLINE void copy_lines(u32 to, const In* group, int first_channel, int first_tap
 #pragma unroll
     for (int channel = 0; channel < l.channels; channel += l.teams)
       if (channel + l.teams <= l.channels || channel + team < l.channels)
-        copy_async<UNIT_BYTES>(to + (channel * l.taps + line) * l.bytes + unit * UNIT_BYTES,
-                               from + channel * l.strides.channel, exists && (!l.overhangs || channel < left));
+        copy_async<UNIT_BYTES, (l.axes[1].taps.value >= l.axes[1].stride)>(
+            to + (channel * l.taps + line) * l.bytes + unit * UNIT_BYTES, from + channel * l.strides.channel,
+            exists && (!l.overhangs || channel < left));
   }
 }
 

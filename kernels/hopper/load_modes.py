@@ -118,7 +118,9 @@ def _load_modes(problem: Problem, gather: bool) -> list[LoadMode]:
     found = usable(0)
     is_narrow = plain.source.channels * ELEMENTS[plain.dtype].bytes <= _MOST_FOLDED_BYTES
     for fold in range(1, problem.rank + 1):
-        if not found or (is_narrow and plain.window[-fold].taps > 1):
+        axis = plain.window[-fold]
+        drops_pixels = plain.source.is_copied and axis.taps < axis.stride  # which a folded copy leaves out
+        if not found or (is_narrow and axis.taps > 1) or drops_pixels:
             found += usable(fold)
     return found
 

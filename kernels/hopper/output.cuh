@@ -25,8 +25,11 @@ INLINE void store_directly(const TileDestination& to, Role me, const Accumulator
 #pragma unroll
   for (int band = 0; band < BANDS; band++)
 #pragma unroll
-    for (int column = 0; column < TILE_N; column += 8)
-      to.store_directly(first_row(me, band), column, &acc[band][column / 2]);
+    for (int column = 0; column < TILE_N; column += 8) {
+      const bool has_neighbour = sizeof(Out) == 2 && to.p.channels_last && to.p.run >= 4 && column / 16 < TILE_N / 16;
+      if (!has_neighbour) to.store_directly(first_row(me, band), column, &acc[band][column / 2]);
+      else if (column % 16 == 0) to.store_neighbours(first_row(me, band), column, &acc[band][column / 2]);
+    }
 }
 
 // 16-bit outputs are written to a slot with stmatrix.
@@ -84,6 +87,10 @@ INLINE void store_columns(const TileDestination& to, Role me, Shared shared, con
   }
 }
 
+INLINE int bytes_to_receive() {
+  return (BANDS * TILE_N / 8 + SPLIT - 1 - cluster_rank()) / SPLIT * SPLIT * CONSUMERS * 128 * 16;
+}
+
 // The split-K reduction, through distributed shared memory. The blocks of a cluster divide the fragments among them,
 // and each adds up its own in the order of the blocks' ranks, so that the result is deterministic.
 INLINE void reduce_and_store(const TileDestination& to, Role me, Shared shared, const Accumulators& acc) {
@@ -95,10 +102,9 @@ INLINE void reduce_and_store(const TileDestination& to, Role me, Shared shared, 
 #pragma unroll
   for (int i = 0; i < FRAGMENTS; i++) {
     const u32 place = shared_address(mine + (i / SPLIT * SPLIT + cluster_rank()) * THREADS);
-    store_in_cluster(in_block(place, i % SPLIT), &acc[i / ACROSS][i % ACROSS * 4]);
+    send_to_block<4>(i % SPLIT, place, shared.received(), &acc[i / ACROSS][i % ACROSS * 4]);
   }
-  cluster_arrive();
-  cluster_wait();
+  mbarrier_wait(shared.received(), 0);
 #pragma unroll
   for (int first = 0; first < FRAGMENTS; first += SPLIT) {
     const int i = first + cluster_rank();

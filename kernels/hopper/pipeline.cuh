@@ -24,7 +24,7 @@ static_assert(BOX_ROWS <= (POINTWISE ? 256 : 1024), "a TMA box cannot have so ma
 static_assert(BOX_ROWS * ROW_BYTES <= X_BYTES, "a TMA box overflows its buffer");
 static_assert(X_BYTES % 1024 == 0 && STAGE_BYTES % 1024 == 0, "swizzled buffers must be aligned to 1024 bytes");
 static_assert(STAGES > 0 && STAGES * STAGE_BYTES <= BARRIERS_AT, "the stages must lie before the barriers");
-static_assert(BARRIERS_AT + 16 * STAGES <= ALIGNED_BYTES, "the barriers lie outside shared memory");
+static_assert(BARRIERS_AT + 16 * STAGES + 8 <= ALIGNED_BYTES, "the barriers lie outside shared memory");
 static_assert(SHARED_BYTES <= 227 * 1024, "a block cannot have so much shared memory");
 static_assert(PRODUCERS * PRODUCER_REGISTERS + CONSUMERS * CONSUMER_REGISTERS <= WARPGROUPS * LAUNCH_REGISTERS,
               "setmaxnreg would wait for ever for registers that the block does not have");
@@ -37,6 +37,7 @@ struct Shared {
   INLINE u32 stage(int index) const { return at(index * STAGE_BYTES); }
   INLINE u32 full(int index) const { return at(BARRIERS_AT + 16 * index); }
   INLINE u32 empty(int index) const { return full(index) + 8; }
+  INLINE u32 received() const { return full(STAGES); }  // of the accumulators that a cluster's blocks send
 };
 
 // A stage and the parity of its mbarrier, which flips each time that the stages wrap around.

@@ -5,9 +5,7 @@
 // A thread's two rows of a fragment are neighbouring pixels, so that it loads and stores them together. In a strided
 // dgrad, the SIDE phases of the innermost axis each have their own accumulators, and the thread stores those together
 // too.
-#include "lines.cuh"
-#include "schedule.cuh"
-#include "../shared/destination.cuh"
+#include "planes_output.cuh"
 
 constexpr int INNER = GEMM.axes[2].taps.value;
 
@@ -20,8 +18,6 @@ static_assert(STAGES >= 2 || (TILES == GRID && TILE_STEPS == 1), "a stage is rel
 static_assert(SPLIT == 1 && !DYNAMIC, "only hopper.cu has these");
 
 struct Pointers { FIELDS(Pointers) };
-
-using SideBySide = Sum[BANDS][SIDE][TILE_N / 2];
 
 // Calls `work(phase, tap, slot)` for the inner taps of each phase. A slot is a place for filters in a step's buffer.
 template <class Work> INLINE void for_each_slot(Work work) {
@@ -36,7 +32,8 @@ template <class Work> INLINE void for_each_slot(Work work) {
     }
 }
 
-INLINE Window window_of(const GemmShape& p, const Tile& tile) { return p.window(PHASES > 1 ? tile.phase * SIDE : 0); }
+// The phase of the GEMM whose accumulators come first in a work item.
+INLINE int phase_of(const Tile& tile) { return ((PHASES > 1 ? tile.phase : 0) * FILLS + LIVE_FILL) * SIDE; }
 
 INLINE void produce(const GemmShape& p, Shared shared, const TensorMap* w, const Pointers& pointers, Role me) {
   constexpr Lines l = LINES;
@@ -45,7 +42,7 @@ INLINE void produce(const GemmShape& p, Shared shared, const TensorMap* w, const
   int steps_before = 0;
   for (int item = 0; has_item(shared, item); item++) {
     const Tile tile = tile_at(p, shared, item);
-    const Window window = window_of(p, tile);
+    const Window window = p.window(phase_of(tile));
     const bool needs_filters = !RESIDENT || item < PHASES;
 #pragma unroll 1
     for (int i = 0; i < window.axes[0].count * window.axes[1].count; i++) {
@@ -60,7 +57,7 @@ INLINE void produce(const GemmShape& p, Shared shared, const TensorMap* w, const
         arrive_after_copies(full);
         if (me.warp == 3 && is_elected()) mbarrier_expect(full, needs_filters * INNER_TAPS * W_BYTES);
         for_each_slot([&](int phase, int tap, int slot) {
-          const int filter = (tile.group * p.phases + tile.phase * SIDE + phase) * p.columns.value + tile.column;
+          const int filter = (tile.group * p.phases + phase_of(tile) + phase) * p.columns.value + tile.column;
           if (needs_filters && me.warp == 3 - slot % 4 && is_elected())
             load_tile(filters_at(shared, state.stage, steps_before) + slot * W_BYTES, w, full, chunk * CHUNK, filter,
                       p.tap_index(d, h, tap));
@@ -101,7 +98,7 @@ INLINE void load_fragment(u32 (&fragment)[4], u32 first, int tap) {
 }
 
 INLINE void mainloop(Shared shared, Role me, const Tile& tile, int steps, int steps_before, PipelineState state,
-                     SideBySide& acc) {
+                     Band (&acc)[BANDS]) {
   constexpr Lines l = LINES;
   int firsts[BANDS], previous = 0;
 #pragma unroll
@@ -140,59 +137,25 @@ INLINE void mainloop(Shared shared, Role me, const Tile& tile, int steps, int st
   release(shared, me, previous);
 }
 
-// In each column, a thread has 2 × SIDE outputs, of which each RUN are neighbours in memory. This stores the run that
-// starts at the `first` of those, in all its columns.
-INLINE void store_runs(Destination<TILE_N> to, int top, int first, const Sum (&acc)[SIDE][TILE_N / 2]) {
-  using Run = Vector<Out, RUN>;
-  constexpr GemmShape p = GEMM;
-  constexpr bool IS_WHOLE = p.columns.value * (MERGED_PHASES ? p.phases : 1) % TILE_N == 0;
-  const int row = top + to.lane / 4 * 2 + first / SIDE, mine = to.lane % 4 * 2;
-  to.phase += first % SIDE;
-  bool has_pixel;
-  Out* out;
-  const Out* residual;
-#pragma unroll
-  for (int i = 0; i < TILE_N / 4; i++) {
-    const int column = i / 2 * 8 + i % 2, ahead = MERGED_PHASES ? 0 : column;
-    if (MERGED_PHASES || i == 0) {
-      const i64 pixel = to.pixel(p.out, row, mine + column), channel = to.channel(mine + column);
-      has_pixel = pixel >= 0, out = to.out() + pixel + channel * p.out.channel;
-      residual = to.outputs.residual + to.pixel(p.residual, row, mine + column) + channel * p.residual.channel;
-    }
-    const Pair<Math> biases = to.bias(i / 2 * 8);
-    const bool exists = has_pixel && (IS_WHOLE || to.has(mine + column));
-    u32 words[4] = {};
-    Run run;
-    if (USES_RESIDUAL) load_if<sizeof(Run)>(words, exists, residual + ahead * p.residual.channel);
-    memcpy(&run, words, sizeof(Run));
-#pragma unroll
-    for (int j = 0; j < RUN; j++)
-      run.at[j] = finish(acc[(first + j) % SIDE][i / 2 * 4 + (first + j) / SIDE * 2 + i % 2],
-                         i % 2 ? biases.second : biases.first, widen(run.at[j]));
-    store_global(out + ahead * p.out.channel, run, exists);
-  }
-}
-
 // With PINGPONG, the consumers take turns at the items that have steps. Any other goes to the one whose turn was last.
 INLINE void consume(const GemmShape& p, Shared shared, const Pointers& pointers, Role me) {
   PipelineState state{0, 0};
   int steps_before = 0, turn = -1;
   for (int item = 0; has_item(shared, item); item++) {
     const Tile tile = tile_at(p, shared, item);
-    const Window window = window_of(p, tile);
+    const Window window = p.window(phase_of(tile));
     const int steps = window.axes[0].count * window.axes[1].count * CHUNKS;
     if (tile.phase == 0) steps_before = 0;
     turn += steps > 0;
     if (!PINGPONG || (turn & 1) == me.index) {
-      const Destination<TILE_N> to(p, pointers.outputs, Y_MOVES, {tile.row}, tile.group, tile.phase * SIDE,
-                                   tile.column);
-      SideBySide acc = {};
+      const TileDestination to(p, pointers.outputs, Y_MOVES, {tile.row}, tile.group, phase_of(tile), tile.column);
+      Band acc[BANDS] = {};
       if (PINGPONG && steps > 0 && turn > 0) named_sync(MAINLOOP_ORDER + me.index, 256);
       if (steps > 0) mainloop(shared, me, tile, steps, steps_before, state, acc);
+      if (STAGED_COLUMNS > 0 && STAGING_AT == 0)
+        named_sync(STAGES_FREE, TILE_CONSUMERS * 128);  // the only tile reuses them
 #pragma unroll
-      for (int band = 0; band < BANDS; band++)
-#pragma unroll
-        for (int first = 0; first < 2 * SIDE; first += RUN) store_runs(to, first_row(me, band), first, acc[band]);
+      for (int band = 0; band < BANDS; band++) store_band(to, me, shared, band, acc[band]);
     }
     state.skip(steps), steps_before += steps;
   }

@@ -21,6 +21,8 @@ from .plan import ForwardPlan, Pointers, Store
 
 _COOPERATIVE = [(128, 256, 2), (256, 128, 2), (192, 192, 3), (192, 128, 3), (128, 128, 2), (384, 64, 3), (256, 64, 2)]
 _COOPERATIVE += [(192, 64, 3), (128, 64, 2), (64, 64, 1), (64, 32, 1)]
+_SECTOR_BYTES = 32
+_STAGED_BYTES = 8192  # of a consumer at a time
 _PINGPONG = [(128, 128), (64, 256), (128, 64), (64, 128), (64, 64)]
 
 
@@ -71,28 +73,71 @@ class PlanesPlan(LinesPlan, ForwardPlan):
     def accumulator_registers(self) -> int:
         return self.accumulators_per_thread * sum(map(bool, self.taps_by_phase[2]))
 
+    @cached_property
+    def fills(self) -> int:
+        """The phases of the middle axis that a work item stores. It is all, if they are staged and one has taps."""
+        taps = self.taps_by_phase[1]
+        return len(taps) if self._is_staged and sum(map(bool, taps)) == 1 and not self.problem.epilogue else 1
+
     @property
     def phases(self) -> int:
-        return super().phases // self.side
+        return super().phases // self.side // self.fills
 
     @cached_property
     def steps_by_phase(self) -> list[int]:
         return [prod(each) * self.chunks for each in combinations(*self.taps_by_phase[:2])]
 
     @property
-    def store(self) -> Store:
-        return Store.DIRECTLY
+    def _out_bytes(self) -> int:
+        return ELEMENTS[self.problem.out_dtype].bytes
 
     @cached_property
-    def run(self) -> int:
-        """The outputs that one store holds."""
-        inner, strides = self.gemm.axes[2], self.gemm.shape.out
-        most = (
-            1
-            if inner.phases > self.side
-            else min(2 * self.side, VECTOR_BYTES // ELEMENTS[self.problem.out_dtype].bytes)
+    def _row_alignment(self) -> int:
+        """The outputs at a multiple of which each row of the output starts and ends."""
+        strides = self.gemm.shape.out
+        return gcd(self.gemm.axes[2].out_size, strides.n, strides.channel, *strides.axis[:2])
+
+    @cached_property
+    def _alignment(self) -> int:
+        """The same for the runs of the GEMM's rows that are neighbours in the output, which may be whole planes."""
+        gemm = self.gemm
+        return (
+            prod(self.problem.shape(gemm.out_tensor)[2:])
+            if gemm.out_is_dense
+            else gcd(self._row_alignment, gemm.axes[2].rows * self.side)
         )
-        return gcd(VECTOR_BYTES, most, 2 * self.side, inner.out_size, strides.n, strides.channel, *strides.axis[:2])
+
+    @cached_property
+    def _is_staged(self) -> bool:
+        """planes_output.cuh says why."""
+        is_whole = (
+            gcd(self._alignment, 16 * self.side) * self._out_bytes % _SECTOR_BYTES == 0 and self.run == 2 * self.side
+        )
+        return not (is_whole or self.mode.merged)
+
+    @property
+    def store(self) -> Store:
+        return Store.BY_COLUMNS if self._is_staged else Store.DIRECTLY
+
+    @property
+    def staged_columns(self) -> int:
+        column_bytes = 64 * self.side * self._out_bytes
+        return self._is_staged * min(self.tile_n, max(1, _STAGED_BYTES // column_bytes // 8) * 8)
+
+    def _staging_bytes(self, slots: int) -> int:
+        return self.consumers * self.staged_columns * (64 * self.side * self._out_bytes + 16)
+
+    @property
+    def copied(self) -> int:
+        """The outputs that one store from the staging buffer holds."""
+        return gcd(VECTOR_BYTES // self._out_bytes, self._alignment)
+
+    @property
+    def run(self) -> int:
+        """The outputs that one store from the accumulators holds."""
+        if self.gemm.axes[2].phases > self.side:
+            return 1
+        return gcd(VECTOR_BYTES // self._out_bytes, 2 * self.side, self._row_alignment)
 
     @cached_property
     def lines(self) -> Lines:
@@ -109,7 +154,8 @@ class PlanesPlan(LinesPlan, ForwardPlan):
 
     def headers(self) -> dict[str, str]:
         instruction = wgmma.header(self.gemm.dtype, self.tile_n, a_in_registers=True)
-        values = self.values | self.values_of("side", "run")
+        values = self.values | self.values_of("side", "run", "fills", "staged_columns", "copied")
+        values["live_fill"] = self.taps_by_phase[1].index(max(self.taps_by_phase[1])) * (self.fills > 1)
         return self.headers_with(values, {"MERGED_PHASES": int(self.mode.merged)}, instruction)
 
     def arguments(self, operands: Operands) -> Arguments:
@@ -130,14 +176,12 @@ class PlanesPlan(LinesPlan, ForwardPlan):
         step = self.step_clocks(instructions, loads, filter_bytes, self.grid)
         if self.tile_consumers == 1:
             step += self.costs.lone_step_clocks
-        stores = self.tile_m * self.tile_n * self.side / (32 * self.run)
-        store = stores * self.costs.planes_store_clocks * (self.costs.merged_store_slowdown if self.mode.merged else 1)
-        store = max(
-            store,
-            self.tile_m
-            * self.tile_n
-            * self.side
-            * ELEMENTS[self.problem.out_dtype].bytes
-            / self.costs.planes_store_rate,
+        costs, outputs = self.costs, self.tile_m * self.tile_n * self.side * self.fills
+        each = (
+            costs.merged_store_clocks
+            if self.mode.merged
+            else costs.run_store_clocks / (self.copied if self._is_staged else self.run)
         )
+        rate = costs.planes_staged_rate if self._is_staged else costs.planes_store_rate
+        store = max(outputs / 32 * each, outputs * self._out_bytes / rate)
         return self.costs.planes_start_clocks + store, self._busy_clocks(self.steps * step, store)

@@ -16,7 +16,7 @@ struct Share {
 };
 
 // The half of each fragment that the other block of the pair stores, or -1.
-INLINE int partners_half() { return PAIRED ? blockIdx.x % 2 ^ 1 : -1; }
+INLINE int partners_half() { return PAIRED ? int(blockIdx.x % 2 ^ 1) : -1; }
 
 // This block's index in the order of `parts`. Blocks that read the same pixels of the larger operand are neighbours.
 INLINE int my_block(const Parts& parts) {
@@ -55,14 +55,15 @@ template <int ARRAYS, int COUNT> INLINE void add_partners(Shared shared, Sum (&a
   if constexpr (PAIRED) {
     const Pair<Sum>* received = reinterpret_cast<Pair<Sum>*>(shared.base) + threadIdx.x - 128 * PRODUCERS;
     const int other = partners_half();
-    const u32 to = in_block(shared_address(received), other);
-    cluster_arrive(), cluster_wait();  // both blocks have read their last stage
+    if (threadIdx.x == 128 * PRODUCERS) expect_from_cluster(shared.received(), FRAGMENTS * THREADS * 8);
+    __syncwarp(), cluster_arrive(), cluster_wait();  // both blocks have read their last stage
 #pragma unroll
     for (int i = 0; i < FRAGMENTS; i++) {
       const Sum* four = &acc[i / (COUNT / 4)][i % (COUNT / 4) * 4];
-      store_in_cluster(to + i * THREADS * 8, other ? four[2] : four[0], other ? four[3] : four[1]);
+      const Sum two[2] = {other ? four[2] : four[0], other ? four[3] : four[1]};
+      send_to_block<2>(other, shared_address(received + i * THREADS), shared.received(), two);
     }
-    cluster_arrive(), cluster_wait();
+    mbarrier_wait(shared.received(), 0);
 #pragma unroll
     for (int i = 0; i < FRAGMENTS; i++) {
       Sum* four = &acc[i / (COUNT / 4)][i % (COUNT / 4) * 4];
@@ -74,6 +75,5 @@ template <int ARRAYS, int COUNT> INLINE void add_partners(Shared shared, Sum (&a
 
 // The producer's side of `add_partners`, since the cluster's barrier counts every thread.
 INLINE void meet_partners() {
-  if constexpr (PAIRED)
-    __syncwarp(), cluster_arrive_relaxed(), cluster_wait(), cluster_arrive_relaxed(), cluster_wait();
+  if constexpr (PAIRED) __syncwarp(), cluster_arrive(), cluster_wait();
 }

@@ -95,15 +95,10 @@ INLINE void multiply(Sum (&acc)[PIECE_COLUMNS / 2], u64 dy, u64 x, int i, int ro
 
 INLINE void consume(const GemmShape& p, const Parts& parts, Shared shared, const Pointers& pointers, Role me) {
   const int first_band = ACROSS ? 0 : me.index * BANDS, first_box = ACROSS ? me.index * MY_BOXES : 0;
-  Sum acc[BANDS * PIECES][PIECE_COLUMNS / 2];
   PipelineState state{0, 0};
   for_each_share(parts, [&](const Share& share) {
+    Sum acc[BANDS * PIECES][PIECE_COLUMNS / 2] = {};
     int previous = 0;
-    if (PROMOTES) {
-#pragma unroll
-      for (int i = 0; i < BANDS * PIECES * PIECE_COLUMNS / 2; i++)
-        acc[i / (PIECE_COLUMNS / 2)][i % (PIECE_COLUMNS / 2)] = 0;
-    }
 #pragma unroll 1
     for (int step = 0; step < share.steps.count; step++, state.advance()) {
       const u32 stage = shared.stage(state.stage);
@@ -131,9 +126,9 @@ INLINE void consume(const GemmShape& p, const Parts& parts, Shared shared, const
               });
       } else {
         wgmma_fence();
-        for_each_slice([&](u64 a, u64 b, int row, bool is_first) {
+        for_each_slice([&](u64 a, u64 b, int row, bool) {
 #pragma unroll
-          for (int i = 0; i < BANDS * PIECES; i++) multiply(acc[i], a, b, i, row, step || !is_first);
+          for (int i = 0; i < BANDS * PIECES; i++) multiply(acc[i], a, b, i, row, true);
         });
         wgmma_commit();
         wait_at_end_of_step<PIECE_COLUMNS>();
@@ -150,10 +145,11 @@ INLINE void consume(const GemmShape& p, const Parts& parts, Shared shared, const
     add_partners(shared, acc);
 #pragma unroll
     for (int i = 0; i < BANDS * PIECES; i++)
-      parts.store<PIECE_COLUMNS>(pointers.workspace, pointers.dw, share.part, share.group,
-                                 share.down * TILE_M + (first_band + i / PIECES) * 64 + me.warp * 16,
-                                 (share.across * BOXES + first_box) * INNER_TAPS * CHUNK + i % PIECES * PIECE_COLUMNS,
-                                 acc[i], partners_half());
+      parts.store<PIECE_COLUMNS, CHUNK>(
+          pointers.workspace, pointers.dw, share.part, share.group,
+          share.down * TILE_M + (first_band + i / PIECES) * 64 + me.warp * 16,
+          (share.across * BOXES + first_box) * INNER_TAPS * CHUNK + i % PIECES * PIECE_COLUMNS, acc[i],
+          partners_half());
   });
 }
 

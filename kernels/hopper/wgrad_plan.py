@@ -239,6 +239,7 @@ class WgradPlan(SplitPlan):
         shared = (instructions * (64 + columns) * 32 + self.stage_bytes) / self.hardware.shared_rate
         fetch = self.fetch_clocks(self.tile_m // 64 * self.depth, 128, blocks)
         fetch += self.fetch_clocks(self.boxes * self.box_rows, self.mode.row_bytes, blocks)
+        fetch *= self.costs.paired_fetch_slowdown if self.paired else 1
         refill = self.costs.fetch_latency_clocks / (self.stages - 1)
         if self.mode.gather:
             return overlapped(max(multiply, shared), self.gather_clocks(self.gathered_words(self.depth)))

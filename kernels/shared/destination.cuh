@@ -4,7 +4,7 @@
 // neighbours in one row and the two that are 8 rows below. A slot is a staging buffer in shared memory for 16 rows.
 #pragma once
 #include "../include/epilogue.cuh"
-#include "gemm.cuh"
+#include "vectors.cuh"
 
 #ifndef MERGED_PHASES
 #define MERGED_PHASES 0
@@ -129,6 +129,24 @@ template <int COLUMNS, class Rows = RowsFrom> struct Destination {
       } else {
         if (first >= 0) out()[first] = pair.first;
         if (second >= 0) out()[second] = pair.second;
+      }
+    }
+  }
+
+  // Does the same for two neighbouring fragments of a 16-bit, channels-last output. L2 is slow to take parts of
+  // sectors, so neighbouring lanes trade pairs, and each stores four outputs of one fragment.
+  INLINE void store_neighbours(int row, int column, const Sum* eight) const {
+    if constexpr (sizeof(Out) == 2) {
+      const Pair<Math> b[2] = {bias(column), bias(column + 8)};
+      const int odd = lane % 2;
+#pragma unroll
+      for (int half = 0; half < 2; half++) {
+        const Pair<Out> pairs[2] = {finished(row, half, column, b[0], eight),
+                                    finished(row, half, column + 8, b[1], eight + 4)};
+        const u32 left = reinterpret_cast<const u32&>(pairs[0]), right = reinterpret_cast<const u32&>(pairs[1]);
+        const u32 traded = __shfl_xor_sync(~0u, odd ? left : right, 1);
+        const i64 first = element(p.out, row + half * 8 + lane / 4, column + odd * 8 + lane % 4 / 2 * 4);
+        store_global(out() + first, Pair<u32>{odd ? traded : left, odd ? right : traded}, first >= 0);
       }
     }
   }

@@ -3,6 +3,7 @@
 #pragma once
 #include "../include/epilogue.cuh"
 #include "filters.cuh"
+#include "vectors.cuh"
 
 struct Parts {
   FIELDS(Parts)
@@ -31,43 +32,57 @@ struct Parts {
            tile_columns.divide(at.column);
   }
 
-  // Stores the totals of COUNT neighbouring columns of one chunk in dw.
-  template <int COUNT> INLINE void finish(Out* dw, int group, int filter, int column, const Sum* values) const {
+  // Stores totals in dw, for COUNT neighbouring columns from `column + ahead` on. They lie in the chunk of `column`, so
+  // that calls which differ only in `ahead` share the work of finding it.
+  template <int COUNT>
+  INLINE void finish(Out* dw, int group, int filter, int column, int ahead, const Sum* values) const {
     const int within = chunk.peel(column), inner = inner_taps.peel(column);
     const int element = chunks.peel(column) * chunk.value + within, tap = column * inner_taps.value + inner;
+    const auto store_at = [&](int ahead, auto results) {
+      const i64 first = filters.offset(group, 0, filter, tap, element + (filters.fold ? ahead : 0));
+      const bool exists =
+          filter < filters.columns.value && first >= 0 && (filters.fold || element + ahead < filters.channels);
+      store_global(dw + first + (filters.fold ? 0 : ahead * filters.strides.channel), results, exists);
+    };
     Vector<Out, COUNT> results;
 #pragma unroll
     for (int i = 0; i < COUNT; i++) results.at[i] = narrow<Out>(values[i]);
-    if (filters.strides.channel == 1 && filters.channels % COUNT == 0 && COUNT * sizeof(Out) <= 16) {
-      const i64 offset = filters.offset(group, 0, filter, tap, element);
-      if (offset >= 0) *reinterpret_cast<Vector<Out, COUNT>*>(dw + offset) = results;
-      return;
-    }
+    if constexpr (sizeof(results) <= 16)
+      if (filters.strides.channel == 1 && filters.channels % COUNT == 0) return store_at(ahead, results);
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) {
-      const i64 offset = filters.offset(group, 0, filter, tap, element + i);
-      if (offset >= 0) dw[offset] = results.at[i];
-    }
+    for (int i = 0; i < COUNT; i++) store_at(ahead + i, results.at[i]);
   }
 
-  // Stores a warp's accumulators for 16 filters, from the fragment layout of the tensor cores. `skipped` may name the
-  // upper (0) or the lower (1) half of each fragment.
-  template <int COLUMNS> INLINE void store(Sum* workspace, Out* dw, int part, int group, int first_filter,
-                                           int first_column, const Sum* values, int skipped = -1) const {
-    static_assert(COLUMNS % 8 == 0, "a fragment has 8 columns");
+  // Stores a warp's accumulators for 16 filters, from the fragment layout of the tensor cores. Each TOGETHER columns
+  // lie in one chunk. `skipped` may name the upper (0) or the lower (1) half of each fragment.
+  template <int COLUMNS, u32 TOGETHER = 8> INLINE void store(Sum* workspace, Out* dw, int part, int group,
+                                                             int first_filter, int first_column, const Sum* values,
+                                                             int skipped = -1) const {
+    static_assert(COLUMNS % TOGETHER == 0 && TOGETHER % 8 == 0, "a fragment has 8 columns");
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
+      if (half == skipped) continue;
       const int filter = first_filter + half * 8 + lane / 4;
-      if (half == skipped || filter >= filters.columns.value) continue;
       const int line = (group * lines_down.value + filter / 4) * lines_across.value + first_column / 8;
       Sum* first = workspace + i64(part) * part_size() + line * 32 + filter % 4 * 8 + lane % 4 * 2;
 #pragma unroll
       for (int i = 0; i < COLUMNS / 8; i++) {
         const Sum* two = values + i * 4 + half * 2;
-        if (first_column / 8 + i >= lines_across.value) continue;
-        if (COMPILED_SHAPES && most == 1) finish<2>(dw, group, filter, first_column + i * 8 + lane % 4 * 2, two);
-        else *reinterpret_cast<Pair<Sum>*>(first + i * 32) = {two[0], two[1]};
+        const int column = first_column + i * 8 / TOGETHER * TOGETHER, ahead = i * 8 % TOGETHER;
+        if (!COMPILED_SHAPES || most > 1) {
+          if (filter < filters.columns.value && first_column / 8 + i < lines_across.value)
+            *reinterpret_cast<Pair<Sum>*>(first + i * 32) = {two[0], two[1]};
+        } else if (sizeof(Out) > 2 || TOGETHER % 16) {
+          finish<2>(dw, group, filter, column, ahead + lane % 4 * 2, two);
+        } else if (i % 2 == 0) {
+          // L2 is slow to take parts of sectors, so lanes trade pairs, and each stores four outputs of one fragment.
+          const int odd = lane % 2;
+          const Sum a = __shfl_xor_sync(~0u, odd ? two[0] : two[4], 1),
+                    b = __shfl_xor_sync(~0u, odd ? two[1] : two[5], 1);
+          const Sum four[4] = {odd ? a : two[0], odd ? b : two[1], odd ? two[4] : a, odd ? two[5] : b};
+          finish<4>(dw, group, filter, column, ahead + odd * 8 + lane % 4 / 2 * 4, four);
+        }
       }
     }
   }
@@ -83,7 +98,7 @@ struct Parts {
     for (int i = 0; i < FILTERS / 2; i++) {
       const int half = i / 2 % 2, filter = first_filter + i / 4 * 8 + lane % 4 * 2 + i % 2;
       if (half == skipped || filter >= filters.columns.value || first_column / 8 + half >= lines_across.value) continue;
-      if (most == 1) finish<1>(dw, group, filter, first_column + half * 8 + lane / 4, values + i);
+      if (most == 1) finish<1>(dw, group, filter, first_column + half * 8, lane / 4, values + i);
       else first[(i / 4 * 2 * lines_across.value + half) * 32 + i % 2 * 8] = values[i];
     }
   }

@@ -9,8 +9,12 @@ __device__ inline u32 shared_address(const void* pointer) { return u32(__cvta_ge
 
 #if __CUDA_ARCH__ >= 800
 // Copies BYTES (4, 8 or 16) with cp.async. Unless `exists`, it writes zeros and reads nothing.
-template <int BYTES = 16> __device__ inline void copy_async(u32 to, const void* from, bool exists) {
-  if constexpr (BYTES == 16)
+// WHOLE_LINE has L2 fetch the 128 bytes around a copy of 16.
+template <int BYTES = 16, bool WHOLE_LINE = true>
+__device__ inline void copy_async(u32 to, const void* from, bool exists) {
+  if constexpr (BYTES == 16 && !WHOLE_LINE)
+    PTX("cp.async.cg.shared.global [%0], [%1], 16, %2;", "r"(to), "l"(from), "r"(exists ? 16 : 0));
+  else if constexpr (BYTES == 16)
     PTX("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;", "r"(to), "l"(from), "r"(exists ? 16 : 0));
   else PTX("cp.async.ca.shared.global [%0], [%1], %3, %2;", "r"(to), "l"(from), "r"(exists ? BYTES : 0), "n"(BYTES));
 }

@@ -22,8 +22,8 @@ __device__ inline bool is_elected() {
 
 __device__ inline void named_sync(int id, int threads) { PTX("bar.sync %0, %1;", "r"(id), "r"(threads)); }
 __device__ inline void named_arrive(int id, int threads) { PTX("bar.arrive %0, %1;", "r"(id), "r"(threads)); }
-__device__ inline void cluster_arrive() { PTX("barrier.cluster.arrive.release;"); }
-__device__ inline void cluster_arrive_relaxed() { PTX("barrier.cluster.arrive.relaxed;"); }
+// This orders no memory access. With release semantics, it would wait for a fence across the whole GPU.
+__device__ inline void cluster_arrive() { PTX("barrier.cluster.arrive.relaxed;"); }
 __device__ inline void cluster_wait() { PTX("barrier.cluster.wait.acquire;"); }
 
 // mbarriers
@@ -38,6 +38,13 @@ __device__ inline void mbarrier_wait(u32 barrier, u32 phase) {
 __device__ inline void mbarrier_arrive(u32 barrier) { PTX("mbarrier.arrive.shared::cta.b64 _, [%0];", "r"(barrier)); }
 __device__ inline void mbarrier_expect(u32 barrier, u32 bytes) {
   PTX("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", "r"(barrier), "r"(bytes));
+}
+
+// Sets up an mbarrier for the bytes of `send_to_block`. Other blocks may send them after the next cluster barrier.
+__device__ inline void expect_from_cluster(u32 barrier, u32 bytes) {
+  mbarrier_init(barrier, 1);
+  PTX("fence.mbarrier_init.release.cluster;");
+  mbarrier_expect(barrier, bytes);
 }
 
 // Lets TMA and wgmma see what this thread has written to shared memory.
@@ -131,16 +138,17 @@ template <bool TRANSPOSED = false> __device__ inline void store_matrices(u32 row
   else STORE_MATRICES("");
 #undef STORE_MATRICES
 }
-__device__ inline void store_in_cluster(u32 address, float first, float second) {
-  PTX("st.shared::cluster.v2.f32 [%0], {%1, %2};", "r"(address), "f"(first), "f"(second));
-}
-__device__ inline void store_in_cluster(u32 address, const float* four) {
-  PTX("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};", "r"(address), "f"(four[0]), "f"(four[1]), "f"(four[2]),
-      "f"(four[3]));
-}
-__device__ inline void store_in_cluster(u32 address, const int* four) {
-  PTX("st.shared::cluster.v4.s32 [%0], {%1, %2, %3, %4};", "r"(address), "r"(four[0]), "r"(four[1]), "r"(four[2]),
-      "r"(four[3]));
+
+// Stores two or four accumulators in a block of the cluster. Their bytes count toward those that its mbarrier expects.
+template <int COUNT, class S> __device__ inline void send_to_block(int rank, u32 to, u32 barrier, const S* values) {
+#define SEND(type, registers, kind)                                                                     \
+  PTX("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." type " [%0], " registers ", [%1];", \
+      "r"(in_block(to, rank)), "r"(in_block(barrier, rank)), kind(values[0]), kind(values[1]),          \
+      kind(values[COUNT - 2]), kind(values[COUNT - 1]))
+  if constexpr (COUNT == 2) SEND("v2.f32", "{%2, %3}", "f");
+  else if constexpr (is_same<S, float>) SEND("v4.f32", "{%2, %3, %4, %5}", "f");
+  else SEND("v4.s32", "{%2, %3, %4, %5}", "r");
+#undef SEND
 }
 
 // Tensor cores

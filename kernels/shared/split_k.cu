@@ -15,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(REDUCER_THREADS)
   };
   reduce_split_k<4>(reduction, parts_at, [&](int index, const Sum* totals) {
     const Parts::Element at = parts.element_at(index);
-    parts.finish<4>(gradient.dw, at.group, at.filter, at.column, totals);
+    parts.finish<4>(gradient.dw, at.group, at.filter, at.column, 0, totals);
   });
 }
 
