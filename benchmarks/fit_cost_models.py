@@ -62,7 +62,8 @@ def read_measured(paths: Sequence[Path]) -> dict[str, list[Measured]]:
 def log_estimates(kernel: str, constants: dict[str, float], measured: Measured) -> np.ndarray:
     costs = replace(Costs(), **{kernel: replace(getattr(Costs(), kernel), **constants)})
     family, described = import_module(f"kernels.{kernel}").FAMILY, replace(measured.hardware, costs=costs)
-    return np.log([family.plan(measured.problem, described, each).estimate_clocks() for each in measured.configs])
+    problem = family.restate(measured.problem)
+    return np.log([family.plan(problem, described, each).estimate_clocks() for each in measured.configs])
 
 
 def loss_percent(kernel: str, constants: dict[str, float], problems: Sequence[Measured]) -> float:

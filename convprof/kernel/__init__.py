@@ -13,11 +13,12 @@ from convprof.kernel.features import bind_scaled, build_scaled, evaluate, types_
 from convprof.kernel.tensor_maps import TensorMapLayout, tensor_map
 from convprof.problems.elements import ELEMENTS
 from convprof.problems.epilogue import Node
-from convprof.problems.problem import ROLES, Problem, strides_of
+from convprof.problems.problem import CHANNELS_LAST, ROLES, Problem, strides_of
 from convprof.shipped import INCLUDE_DIR
 from convprof.store.case import Config
 
 __all__ = [
+    "CHANNELS_LAST",
     "ELEMENTS",
     "INCLUDE_DIR",
     "ROLES",

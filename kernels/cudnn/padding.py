@@ -7,6 +7,7 @@ from math import ceil, prod
 from pathlib import Path
 
 from convprof.kernel import (
+    CHANNELS_LAST,
     ELEMENTS,
     ROLES,
     Binary,
@@ -30,7 +31,7 @@ _MOST_GROWTH_BYTES = 4 << 30
 def padded(problem: Problem) -> Problem:
     multiple = _VECTOR_BYTES // min(ELEMENTS[problem.dtype].bytes, ELEMENTS[problem.out_dtype].bytes)
     c, k = (ceil(channels / multiple) * multiple for channels in (problem.c, problem.k))
-    return replace(problem, c=c, k=k, layout=("nwc", "nhwc", "ndhwc")[problem.rank - 1])
+    return replace(problem, c=c, k=k, layout=CHANNELS_LAST[problem.rank - 1])
 
 
 def is_worth_padding(problem: Problem) -> bool:

@@ -4,7 +4,7 @@ from convprof.kernel import ELEMENTS, Problem, Target
 
 from ..shared.patches import with_patches_as_channels
 from ..shared.planning import Family
-from .load_modes import LoadMode, gemm_of
+from .load_modes import PLANES_DTYPES, LoadMode, gemm_of
 from .plan import ForwardPlan
 from .planes_plan import PlanesPlan
 from .planes_wgrad_plan import PlanesWgradPlan
@@ -18,6 +18,7 @@ QUICK_CONFIGS = 6
 ARCHS = ("sm_90a",)
 
 _FEWEST_CHANNELS_IN_A_GROUP = 16
+_FEWEST_PLANES_IN_A_GROUP = 4  # which are read in place, where `grouped` would copy them
 
 
 def _refusal(problem: Problem, target: Target) -> str | None:
@@ -29,8 +30,10 @@ def _refusal(problem: Problem, target: Target) -> str | None:
         return f"needs an sm_90a GPU (got {target.arch})"
     if problem.op == "wgrad" and ELEMENTS[problem.dtype].bytes == 1:
         return "needs inputs of 16 bits or more for wgrad; mma takes this problem"
-    if problem.groups > 1 and max(problem.c, problem.k) < _FEWEST_CHANNELS_IN_A_GROUP * problem.groups:
-        return f"needs {_FEWEST_CHANNELS_IN_A_GROUP} channels in a group; grouped or mma takes this problem"
+    has_planes = not problem.channels_last and problem.dtype in PLANES_DTYPES and problem.c > problem.groups
+    fewest = _FEWEST_PLANES_IN_A_GROUP if has_planes else _FEWEST_CHANNELS_IN_A_GROUP
+    if problem.groups > 1 and max(problem.c, problem.k) < fewest * problem.groups:
+        return f"needs {fewest} channels in a group; grouped or mma takes this problem"
     return None
 
 

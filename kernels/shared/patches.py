@@ -3,9 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from convprof.kernel import ROLES, Operands, Problem
-
-_CHANNELS_LAST = ("nwc", "nhwc", "ndhwc")
+from convprof.kernel import CHANNELS_LAST, ROLES, Operands, Problem
 
 
 def with_patches_as_channels(problem: Problem) -> Problem:
@@ -16,7 +14,7 @@ def with_patches_as_channels(problem: Problem) -> Problem:
     is_one_window = all(_is_tiled(problem, axis) and problem.out_size[axis] == 1 for axis in range(problem.rank))
     if is_one_window and not problem.channels_last:
         # With a single pixel, the two layouts are the same memory.
-        merged, can_merge = replace(problem, layout=_CHANNELS_LAST[problem.rank - 1]), True
+        merged, can_merge = replace(problem, layout=CHANNELS_LAST[problem.rank - 1]), True
     for axis in reversed(range(problem.rank)):
         if not (can_merge and _is_tiled(problem, axis)):
             break

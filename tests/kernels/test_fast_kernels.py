@@ -32,6 +32,7 @@ def build(cli, *arguments, arch="sm_90a"):
     ("kernel", "problems"),
     [
         ("hopper", wide_problems),
+        ("hopper", partial(wide_problems, layout="channels_first", dtype=["tf32", "bf16"], images=(40,))),
         ("mma", wide_problems),
         ("depthwise", depthwise_problems),
         ("grouped", grouped_problems),
@@ -162,6 +163,24 @@ def test_hopper_can_read_wide_types_with_no_copy(cli, fields):
     result = build(cli, f"n=64 c=256 size=28 k=64 filter=1 op=all {fields}", "--kernel=hopper", "--config=gather=true")
     assert {row["function"] for row in result.rows} >= {"hopper_fprop", "hopper_dgrad", "hopper_wgrad"}
     assert "pack_rows" not in {row["function"] for row in result.rows}
+
+
+@pytest.mark.parametrize(
+    "problem",
+    [
+        "n=64 c=256 size=56 k=64 filter=1 op=all dtype=tf32 layout=nchw",
+        "n=64 c=128 size=56 k=128 filter=3 stride=2 pad=1 op=all dtype=tf32 layout=nchw",
+        "n=32 c=3 size=224 k=64 filter=7 stride=2 pad=3 op=wgrad",
+    ],
+)
+def test_the_first_choice_for_a_large_channels_first_layer_or_a_stems_gradient_copies_nothing(cli, problem):
+    rows = build(cli, problem, "--kernel", "hopper").rows
+    assert all(row["config"]["planes"] and row["function"] not in ("pack_rows", "pack_planes") for row in rows)
+
+
+@pytest.mark.parametrize("problem", ["c=128 size=512 k=3 filter=3 pad=1", "c=1 size=1024 k=1 filter=31 dtype=tf32"])
+def test_the_first_choice_for_few_output_channels_blocks_them(cli, problem):
+    assert build(cli, problem, "--kernel", "hopper").rows[0]["config"]["block"] > 1
 
 
 @pytest.mark.parametrize(("extra", "compiles"), [("", True), ("int stray;", False)])
