@@ -197,7 +197,7 @@ extern "C" __global__ void __launch_bounds__(WARPGROUPS * 128, 1)
   if (X_MOVES && threadIdx.x == 0) prefetch_word(pointers.x_offset);  // the first TMA load waits for it
   if (DYNAMIC && threadIdx.x < QUEUE_SLOTS) mbarrier_init(queue_barrier(aligned_shared(), threadIdx.x), 1);
   const Shared shared = start_pipeline(TILE_CONSUMERS, GATHERS * TEAM / 32 + 1, GATHERS ? nullptr : &x, &w);
-  if (SPLIT > 1 && threadIdx.x == 0) expect_from_cluster(shared.received(), bytes_to_receive());
+  if (SPLIT > 1 && threadIdx.x == 0) mbarrier_expect(shared.received(), bytes_to_receive());
   if (SPLIT > 1) __syncwarp(), cluster_arrive();
 
   if (me.index < 0) {

@@ -24,7 +24,7 @@ static_assert(BOX_ROWS <= (POINTWISE ? 256 : 1024), "a TMA box cannot have so ma
 static_assert(BOX_ROWS * ROW_BYTES <= X_BYTES, "a TMA box overflows its buffer");
 static_assert(X_BYTES % 1024 == 0 && STAGE_BYTES % 1024 == 0, "swizzled buffers must be aligned to 1024 bytes");
 static_assert(STAGES > 0 && STAGES * STAGE_BYTES <= BARRIERS_AT, "the stages must lie before the barriers");
-static_assert(BARRIERS_AT + 16 * STAGES + 8 <= ALIGNED_BYTES, "the barriers lie outside shared memory");
+static_assert(BARRIERS_AT + 16 * (STAGES + 1) <= ALIGNED_BYTES, "the barriers lie outside shared memory");
 static_assert(SHARED_BYTES <= 227 * 1024, "a block cannot have so much shared memory");
 static_assert(PRODUCERS * PRODUCER_REGISTERS + CONSUMERS * CONSUMER_REGISTERS <= WARPGROUPS * LAUNCH_REGISTERS,
               "setmaxnreg would wait for ever for registers that the block does not have");
@@ -82,10 +82,11 @@ INLINE Shared start_pipeline(int readers, int arrivals, const TensorMap* first, 
   const Shared shared = aligned_shared();
   if (threadIdx.x == 32 && first) prefetch(first);
   if (threadIdx.x == 32 && second) prefetch(second);
-  if (threadIdx.x < STAGES) {
-    mbarrier_init(shared.full(threadIdx.x), arrivals);
+  if (threadIdx.x < STAGES + (CLUSTER > 1)) {
+    mbarrier_init(shared.full(threadIdx.x), threadIdx.x < STAGES ? arrivals : 1);
     mbarrier_init(shared.empty(threadIdx.x), readers * 4);
     fence_async_proxy();
+    if (CLUSTER > 1) fence_mbarrier_init();
   }
   __syncthreads();
   wait_for_last_kernel();

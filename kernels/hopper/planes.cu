@@ -127,8 +127,9 @@ INLINE void mainloop(Shared shared, Role me, const Tile& tile, int steps, int st
           if (step > 0) release(shared, me, previous);
         });
     previous = state.stage;
+    if (PINGPONG && step == steps - 1) named_arrive(MAINLOOP_ORDER + (me.index ^ 1), 256);
+    if (step == steps - 1) wait_in_last_step();
   }
-  if (PINGPONG) named_arrive(MAINLOOP_ORDER + (me.index ^ 1), 256);
   wgmma_wait<0>();
   for_each_slot([&](int phase, int, int) {
 #pragma unroll

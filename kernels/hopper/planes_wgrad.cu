@@ -47,21 +47,23 @@ INLINE void produce(const Parts& parts, Shared shared, const TensorMap* dy, cons
   wait_for_all_copies();
 }
 
-// The bytes from the start of a line to the pixel `ahead` of the step's `first`.
-INLINE int place_of(int first, u32 ahead) {
+// Loads a word of a fragment: the pixel `ahead + mine` places after the step's `first` and, of a 16-bit type, the one
+// after it. Only `mine` differs among lanes, and it is under half a slice.
+INLINE u32 load_word(const char* row, int first, int ahead, int mine) {
   constexpr Lines l = LINES;
-  constexpr int WIDTH = l.axes[2].rows.value, TOGETHER = (WIDTH | CHUNK) & -(WIDTH | CHUNK);  // lie in one row
-  const int start = l.position(first + ahead / TOGETHER * TOGETHER) - l.start(first);
-  return (start + ahead % TOGETHER * l.axes[2].stride) * sizeof(In);
-}
-
-// Loads a word of a fragment: the pixel `ahead` and, of a 16-bit type, the one after it.
-INLINE u32 load_word(const char* row, int first, u32 ahead) {
-  constexpr Lines l = LINES;
-  constexpr bool IS_PAIRED = INNER == 1 && l.axes[2].stride == 1 && (l.lead | l.axes[2].rows.value) % 2 == 0;
-  if constexpr (sizeof(In) == 4 || IS_PAIRED) return *reinterpret_cast<const u32*>(row + place_of(first, ahead));
-  return __byte_perm(*reinterpret_cast<const u16*>(row + place_of(first, ahead)),
-                     *reinterpret_cast<const u16*>(row + place_of(first, ahead + 1)), 0x5410);
+  constexpr int STRIDE = l.axes[2].stride, WIDTH = l.axes[2].rows.value;
+  constexpr int TOGETHER = (WIDTH | CHUNK) & -(WIDTH | CHUNK);  // so many aligned pixels lie in one row
+  const int position = TOGETHER < SLICE / 2
+                           ? l.position(first + ahead + mine)
+                           : l.position(first + ahead / TOGETHER * TOGETHER) + (ahead % TOGETHER + mine) * STRIDE;
+  const In* line = reinterpret_cast<const In*>(row) - l.start(first);
+  if constexpr (sizeof(In) == 4 || (INNER == 1 && STRIDE == 1 && (l.lead | WIDTH) % 2 == 0)) {
+    return *reinterpret_cast<const u32*>(line + position);
+  } else {
+    const int next = WIDTH % 2 ? l.position(first + ahead + mine + 1) : position + STRIDE;
+    const u16* halves = reinterpret_cast<const u16*>(line);
+    return __byte_perm(halves[position], halves[next], 0x5410);
+  }
 }
 
 INLINE void consume(const Parts& parts, Shared shared, const Pointers& pointers, Role me) {
@@ -75,6 +77,7 @@ INLINE void consume(const Parts& parts, Shared shared, const Pointers& pointers,
       const u32 row = mine + i / 2 * 64 + i % 2 * 8 + lane / 4 - top / CHANNEL_ROWS * CHANNEL_ROWS;
       rows[i] = row / INNER * l.bytes + (l.lead + row % INNER * l.axes[2].step) * sizeof(In);
     }
+    const int pixel = settled(lane % 4 * SLICE / 8);  // NVRTC 13.0 can miscompile its division if it knows its range
     Sum acc[BANDS][TILE_N / 2] = {};
 #pragma unroll 1
     for (int step = 0; step < share.steps.count; step++, state.advance()) {
@@ -86,8 +89,8 @@ INLINE void consume(const Parts& parts, Shared shared, const Pointers& pointers,
           [&](int i, auto& fragment) {
 #pragma unroll
             for (int j = 0; j < 4; j++)
-              fragment[j] = load_word(lines + rows[i % BANDS * 2 + j % 2], first,
-                                      i / BANDS * SLICE + j / 2 * SLICE / 2 + lane % 4 * SLICE / 8);
+              fragment[j] =
+                  load_word(lines + rows[i % BANDS * 2 + j % 2], first, i / BANDS * SLICE + j / 2 * SLICE / 2, pixel);
             round_fragment<In>(fragment);
           },
           [&](int i, auto& fragment) {
@@ -98,6 +101,7 @@ INLINE void consume(const Parts& parts, Shared shared, const Pointers& pointers,
           [&] {
             if (step > 0) release(shared, me, previous);
           });
+      if (step == share.steps.count - 1) wait_in_last_step();
       previous = state.stage;
     }
     wgmma_wait<0>();

@@ -55,7 +55,7 @@ template <int ARRAYS, int COUNT> INLINE void add_partners(Shared shared, Sum (&a
   if constexpr (PAIRED) {
     const Pair<Sum>* received = reinterpret_cast<Pair<Sum>*>(shared.base) + threadIdx.x - 128 * PRODUCERS;
     const int other = partners_half();
-    if (threadIdx.x == 128 * PRODUCERS) expect_from_cluster(shared.received(), FRAGMENTS * THREADS * 8);
+    if (threadIdx.x == 128 * PRODUCERS) mbarrier_expect(shared.received(), FRAGMENTS * THREADS * 8);
     __syncwarp(), cluster_arrive(), cluster_wait();  // both blocks have read their last stage
 #pragma unroll
     for (int i = 0; i < FRAGMENTS; i++) {

@@ -40,12 +40,8 @@ __device__ inline void mbarrier_expect(u32 barrier, u32 bytes) {
   PTX("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;", "r"(barrier), "r"(bytes));
 }
 
-// Sets up an mbarrier for the bytes of `send_to_block`. Other blocks may send them after the next cluster barrier.
-__device__ inline void expect_from_cluster(u32 barrier, u32 bytes) {
-  mbarrier_init(barrier, 1);
-  PTX("fence.mbarrier_init.release.cluster;");
-  mbarrier_expect(barrier, bytes);
-}
+// Lets the cluster's other blocks see the mbarriers that this thread has initialised, after the next cluster barrier.
+__device__ inline void fence_mbarrier_init() { PTX("fence.mbarrier_init.release.cluster;"); }
 
 // Lets TMA and wgmma see what this thread has written to shared memory.
 __device__ inline void fence_async_proxy() { PTX("fence.proxy.async.shared::cta;"); }

@@ -150,6 +150,19 @@ def test_hopper_reads_random_planes_in_place(run_cases, hopper, op):
     assert op == "wgrad" or not any(case.get("workspace_bytes") for case in passed)
 
 
+# Each once met a fault of the compiler, which lines.cuh and planes_wgrad.cu describe.
+MISCOMPILED = [
+    "n=128 c=512 size=28 k=1024 filter=1 stride=2 op=dgrad layout=nchw",
+    "n=1,90 c=48 size=10 k=20 filter=4x1 stride=1x3 pad=2:2x2:0 op=wgrad layout=nchw",
+]
+
+
+def test_planes_are_right_where_the_compiler_has_been_wrong(run_cases, hopper):
+    pins = ["--kernel", "hopper", "--config", "planes=true", "--tune", "full", "--check-only"]
+    result = run_cases(*MISCOMPILED, *pins)
+    assert (troubles(result), result.exit_code) == ([], 0)
+
+
 THIN = [
     "n=2 c=40 size=5x37x34 k=3 filter=3 pad=1 layout=ncdhw,ndhwc epilogue={bias:true,beta:1}",
     "n=5 c=3 size=61x70 k=24 filter=7 stride=2 pad=3 op=dgrad layout=nchw,nhwc dtype=fp16,tf32",
