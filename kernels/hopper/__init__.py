@@ -38,8 +38,16 @@ def _refusal(problem: Problem, target: Target) -> str | None:
 
 
 _TOO_LARGE = "needs too large a copy of its input; simt takes this problem"
-# Those who allow no workspace need the first three, and the model ranks tiles better than ways of loading.
-_ALWAYS_TRIED = ({"dynamic": False}, {"planes": True}, {"gather": True}, {"gather": False, "planes": False})
+# The model ranks tiles better than it ranks these, and those who allow no workspace need some of them.
+_ALWAYS_TRIED = (
+    {"dynamic": False},
+    {"gather": True},
+    {"gather": False, "planes": False},
+    {"planes": True},
+    {"planes": True, "pingpong": False},
+    {"planes": True, "pingpong": True},
+    {"planes": True, "paired": False, "consumers": 1},
+)
 FAMILY = Family(
     (ForwardPlan, PlanesPlan, WgradPlan, PlanesWgradPlan),
     _refusal,

@@ -146,7 +146,7 @@ class LinesPlan(PipelinePlan):
         """For a step with so many wgmma instructions, loads of a warp for each, and bytes that TMA brings."""
         lines, costs = self.lines, self.costs
         line_bytes = lines.channels * lines.taps * lines.units * lines.unit * self.element_bytes
-        multiply = instructions * max(self.tile_n / 2, costs.fragment_clocks) * costs.register_slowdown
+        multiply = instructions * max(self.tile_n / 2, costs.fragment_clocks) * costs.register_weight
         shared = instructions * (self.tile_n / 4 + 4 * loads) + (line_bytes + other_bytes) / self.hardware.shared_rate
         is_wide = lines.unit * self.element_bytes == VECTOR_BYTES
         copy = lines.copies * (costs.wide_copy_clocks if is_wide else costs.narrow_copy_clocks)

@@ -175,7 +175,7 @@ class PlanesPlan(LinesPlan, ForwardPlan):
         loads = 2 * loaded * len(vectors) / self.inner_taps
         step = self.step_clocks(instructions, loads, filter_bytes, self.grid)
         if self.tile_consumers == 1:
-            step += self.costs.lone_step_clocks
+            step *= self.costs.lone_slowdown
         costs, outputs = self.costs, self.tile_m * self.tile_n * self.side * self.fills
         each = (
             costs.merged_store_clocks

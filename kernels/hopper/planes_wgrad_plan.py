@@ -242,4 +242,4 @@ class PlanesWgradPlan(LinesPlan, SplitPlan):
         inner = self.lines.axes[2]
         loads = 4 if self.element_bytes == 4 or inner.taps == inner.stride == 1 else 8
         step = self.step_clocks(self.tile_m // 64 * self._slices, loads, self._dy_bytes, blocks)
-        return step + self.costs.lone_step_clocks * (self.consumers == 1)
+        return step * (self.costs.lone_slowdown if self.consumers == 1 else 1)
