@@ -70,7 +70,6 @@ INLINE void multiply_from_registers(Load load, Multiply multiply, Done last_step
     else wgmma_wait<PENDING>();
     if (batch == (PENDING > 0 ? PENDING - 1 : 0)) last_step_done();
   }
-  __syncwarp();  // every lane has read the stage, and one will release it
 }
 
 // ptxas 13.0 can move conversions of the accumulators to the start of the code after the mainloop, ahead of the wait

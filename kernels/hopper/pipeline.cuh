@@ -84,7 +84,7 @@ INLINE Shared start_pipeline(int readers, int arrivals, const TensorMap* first, 
   if (threadIdx.x == 32 && second) prefetch(second);
   if (threadIdx.x < STAGES + (CLUSTER > 1)) {
     mbarrier_init(shared.full(threadIdx.x), threadIdx.x < STAGES ? arrivals : 1);
-    mbarrier_init(shared.empty(threadIdx.x), readers * 4);
+    mbarrier_init(shared.empty(threadIdx.x), readers * (PLANES ? 128 : 4));
     fence_async_proxy();
     if (CLUSTER > 1) fence_mbarrier_init();
   }
@@ -93,8 +93,9 @@ INLINE Shared start_pipeline(int readers, int arrivals, const TensorMap* first, 
   return shared;
 }
 
+// With PLANES, each lane reads the stage itself, and so releases it too.
 INLINE void release(Shared shared, Role me, int stage) {
-  if (me.lane == 0) mbarrier_arrive(shared.empty(stage));
+  if (PLANES || me.lane == 0) mbarrier_arrive(shared.empty(stage));
 }
 
 // If a wgmma group stays in flight across the loop, ptxas 13.0 serialises every wgmma of a narrow tile.

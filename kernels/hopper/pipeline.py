@@ -139,6 +139,7 @@ class PipelinePlan(GemmPlan):
         values = values | dict(zip(("producer_registers", "consumer_registers"), self.registers, strict=True))
         values |= {"consumers": self.consumers, "row_bytes": self.mode.row_bytes, "rank": self.problem.rank}
         values |= {"pointwise": gemm.is_pointwise, "gathers": self.mode.gather, "operand_parts": gemm.parts}
+        values["planes"] = self.mode.planes
         values |= self.values_of("shared_bytes", "chunks", "inner_taps", "barriers_at", "team", "promotes", "cluster")
         macros = macros | {"KERNEL": self.function, "GEMM": gemm.shape.constant(), "Fed": gemm.dtype}
         macros["CLUSTER_DIMS"] = f"__cluster_dims__({self.cluster})" if self.cluster > 1 else ""
