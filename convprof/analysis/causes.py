@@ -20,11 +20,11 @@ _VECTOR_BYTES = 16  # tensor cores are fed rows of whole vectors
 
 # The functions of cuDNN, CUTLASS, PyTorch and the built-in kernels are recognised by their names.
 _TRANSPOSE = re.compile(r"nchwToNhwc|nhwcToNchw|^(?!.*conv).*transpose", re.IGNORECASE)
-_REPACK = re.compile(r"AddPadding|SliceC|convertTensor|^widen_channels$|^pack_rows$|direct_copy")
+_REPACK = re.compile(r"AddPadding|SliceC|convertTensor|^widen_channels$|^pack_(rows|planes)$|direct_copy")
 _CUDA_CORES = re.compile(
     r"sgemm|scudnn|ffma|simt|grouped_direct|dgrad_engine|[dw]grad(2d)?_alg|conv_depthwise|depthwise_cores"
 )
-_TENSOR_CORES = re.compile(r"tensorop|tensor\d|hmma|warpgroupsize|nvjet|^hopper_|^mma_")
+_TENSOR_CORES = re.compile(r"tensorop|tensor\d|hmma|warpgroupsize|nvjet|^hopper_|^planes_|^mma_")
 _TILE = re.compile(r"tilesize([1-9][0-9]{0,3})x([1-9][0-9]{0,3})x")
 _STREAM_K = "segment_k_on"  # cuDNN then shares the last tiles among all its blocks
 
@@ -59,7 +59,7 @@ def causes(case: Case, machine: Machine) -> list[Cause]:
     launches = [launch for launch in case.launches if launch.grid and launch.block]
     computing = [launch for launch in launches if not _is_copy(launch)]
     main = max(computing, key=lambda launch: _weight(launch, machine), default=None)
-    copies = list(_copies(plain, launches, main, machine)) if main else []
+    copies = list(_copies(case, launches, main, machine)) if main else []
     rest_us = time_us - sum(cause.cost_us for cause in copies)
     waste: list[Cause] = []
     # Where several launches share the work, as with Winograd or FFT, no one grid says much about the time.
@@ -86,16 +86,21 @@ def _weight(launch: LaunchInfo, machine: Machine) -> int:
     return min(prod(launch.grid), machine.sm_count or 1) * prod(launch.block) * (launch.registers or 1)
 
 
-def _copies(plain: Problem, launches: Sequence[LaunchInfo], main: LaunchInfo, machine: Machine) -> Iterator[Cause]:
+def _copies(case: Case, launches: Sequence[LaunchInfo], main: LaunchInfo, machine: Machine) -> Iterator[Cause]:
     """The copies before the main launch are of the inputs, and one after it is of the output."""
-    place = launches.index(main)
+    plain, place = case.problem.lowered(), launches.index(main)
     before, after = ([*filter(_is_copy, part)] for part in (launches[:place], launches[place + 1 :]))
     gbps = machine.bandwidth_gbps or machine.measured_bandwidth_gbps
     if not (gbps and (before or after)):
         return
     a, b, out = ROLES[plain.op]
-    copied = [(tensor, plain.dtype) for tensor in (a, b)[: len(before)]] + [(out, plain.out_dtype)] * bool(after)
-    moved_bytes = sum(2 * prod(plain.shape(tensor)) * ELEMENTS[dtype].bytes for tensor, dtype in copied)
+    packs_dy = any(launch.name == "pack_planes" for launch in before)
+    inputs = (b,) if packs_dy else (a, b)[: len(before)]
+    copied = [(tensor, plain.dtype) for tensor in inputs] + [(out, plain.out_dtype)] * bool(after)
+    elements = {tensor: float(prod(plain.shape(tensor))) for tensor in (a, b, out)}
+    if case.config.get("fold") and a == "x":  # hopper's copy then leaves out what a stride skips
+        elements[a] *= prod(min(1, taps / stride) for taps, stride in zip(plain.filter, plain.stride, strict=True))
+    moved_bytes = sum(2 * elements[tensor] * ELEMENTS[dtype].bytes for tensor, dtype in copied)
     cost_us = moved_bytes / gbps / 1e3 + _LAUNCH_US * len(before + after)
     names = ", ".join(dict.fromkeys(short_name(launch.name) for launch in before + after))
     what = " and ".join(["its input"] * bool(before) + ["its output"] * bool(after))
@@ -105,7 +110,7 @@ def _copies(plain: Problem, launches: Sequence[LaunchInfo], main: LaunchInfo, ma
     transposes = any(_TRANSPOSE.search(launch.name) for launch in before + after)
     if transposes or (not plain.channels_last and "pack_rows" in names):
         yield Cause("layout copy", f"each call transposes {what}, {cost}", cost_us)
-    elif odd:
+    elif odd and not packs_dy:
         channels = f"{odd[0]:,} channel{'s' * (odd[0] > 1)}{' a group' * (plain.groups > 1)}"
         yield Cause("padding waste", f"each call copies {what} to pad {channels}, {cost}", cost_us)
     else:
@@ -150,7 +155,7 @@ def _tiling(case: Case, plain: Problem, main: LaunchInfo) -> _Tiling | None:
     config = case.config
     if plain.groups > 1 or plain.op == "wgrad" or (plain.op == "dgrad" and max(plain.stride) > 1):
         return None
-    if config.get("reuse"):  # hopper then adds rows for the padding
+    if config.get("reuse") or config.get("merged"):  # hopper then has rows for the padding, or one for several pixels
         return None
     stated = _TILE.search(main.name) or _TILE.match(f"tilesize{config.get('tile')}")
     tile = tuple(map(int, stated.groups())) if stated else (config.get("tile_m"), config.get("tile_n"))

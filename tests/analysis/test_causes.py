@@ -74,6 +74,13 @@ def test_waves_follow_from_the_grid_and_the_occupancy(launches, text):
     assert found(case("mine", 100, DENSE, launches=tuple(launches))) == ({"last wave": text} if text else {})
 
 
+def test_a_copy_of_dy_alone_is_costed_by_dy():
+    gradient = replace(DENSE, op="wgrad", layout="nchw", c=2049)
+    launches = (launch(900, "pack_planes", 256, 32), launch(132, "planes_wgrad"))
+    text = found(case("hopper", 100, gradient, launches=launches))["layout copy"]
+    assert text == "each call repacks its input, for about 5 µs or more (pack_planes)"
+
+
 def test_a_launch_near_its_roofline_has_no_cause():
     assert found(case("mine", 30, DENSE, launches=(launch(140),))) == {}
 
