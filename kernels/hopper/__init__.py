@@ -42,7 +42,7 @@ _TOO_LARGE = "needs too large a copy of its input; simt takes this problem"
 _ALWAYS_TRIED = (
     {"dynamic": False},
     {"gather": True},
-    {"gather": False, "planes": False},
+    {"gather": False, "planes": False, "block": 1},
     {"planes": True},
     {"planes": True, "pingpong": False},
     {"planes": True, "pingpong": True},
