@@ -21,9 +21,9 @@ from .plan import ForwardPlan, Pointers, Store
 
 _COOPERATIVE = [(128, 256, 2), (256, 128, 2), (192, 192, 3), (192, 128, 3), (128, 128, 2), (384, 64, 3), (256, 64, 2)]
 _COOPERATIVE += [(192, 64, 3), (128, 64, 2), (64, 64, 1), (64, 32, 1)]
+_PINGPONG = [(128, 128), (64, 256), (128, 64), (64, 128), (64, 64)]
 _SECTOR_BYTES = 32
 _STAGED_BYTES = 8192  # of a consumer at a time
-_PINGPONG = [(128, 128), (64, 256), (128, 64), (64, 128), (64, 64)]
 
 
 @dataclass(frozen=True)
@@ -100,20 +100,15 @@ class PlanesPlan(LinesPlan, ForwardPlan):
     @cached_property
     def _alignment(self) -> int:
         """The same for the runs of the GEMM's rows that are neighbours in the output, which may be whole planes."""
-        gemm = self.gemm
-        return (
-            prod(self.problem.shape(gemm.out_tensor)[2:])
-            if gemm.out_is_dense
-            else gcd(self._row_alignment, gemm.axes[2].rows * self.side)
-        )
+        if self.gemm.out_is_dense:
+            return prod(self.problem.shape(self.gemm.out_tensor)[2:])
+        return gcd(self._row_alignment, self.gemm.axes[2].rows * self.side)
 
     @cached_property
     def _is_staged(self) -> bool:
         """planes_output.cuh says why."""
-        is_whole = (
-            gcd(self._alignment, 16 * self.side) * self._out_bytes % _SECTOR_BYTES == 0 and self.run == 2 * self.side
-        )
-        return not (is_whole or self.mode.merged)
+        is_aligned = gcd(self._alignment, 16 * self.side) * self._out_bytes % _SECTOR_BYTES == 0
+        return not (self.mode.merged or (is_aligned and self.run == 2 * self.side))
 
     @property
     def store(self) -> Store:
@@ -164,24 +159,26 @@ class PlanesPlan(LinesPlan, ForwardPlan):
 
     @cached_property
     def _clocks(self) -> tuple[float, float]:
-        inner, filter_bytes = self.gemm.axes[2], self.w_bytes // (self.rounds if self.resident else 1)
+        filter_bytes = self.w_bytes // (self.rounds if self.resident else 1)
         instructions = self.tile_m // 64 * self.slices * self.inner_taps
-        loaded = self.lines.alignment if inner.stride > 1 else 2
-        vectors = {
-            (self.lines.lead + tap * inner.step + row * inner.stride) // loaded
-            for tap in range(inner.taps)
-            for row in (0, 1)
-        }
-        loads = 2 * loaded * len(vectors) / self.inner_taps
-        step = self.step_clocks(instructions, loads, filter_bytes, self.grid)
-        if self.tile_consumers == 1:
-            step *= self.costs.lone_slowdown
-        costs, outputs = self.costs, self.tile_m * self.tile_n * self.side * self.fills
-        each = (
-            costs.merged_store_clocks
-            if self.mode.merged
-            else costs.run_store_clocks / (self.copied if self._is_staged else self.run)
-        )
-        rate = costs.planes_staged_rate if self._is_staged else costs.planes_store_rate
-        store = max(outputs / 32 * each, outputs * self._out_bytes / rate)
+        step = self.step_clocks(instructions, self._loads, filter_bytes, self.grid)
+        step *= self.costs.lone_slowdown if self.tile_consumers == 1 else 1
+        store = self._store_clocks
         return self.costs.planes_start_clocks + store, self._busy_clocks(self.steps * step, store)
+
+    @property
+    def _loads(self) -> float:
+        """The words that a thread loads for each wgmma."""
+        inner = self.gemm.axes[2]
+        loaded = self.lines.alignment if inner.stride > 1 else 2
+        places = (
+            self.lines.lead + tap * inner.step + row * inner.stride for tap in range(inner.taps) for row in (0, 1)
+        )
+        return 2 * loaded * len({place // loaded for place in places}) / self.inner_taps
+
+    @property
+    def _store_clocks(self) -> float:
+        costs, outputs = self.costs, self.tile_m * self.tile_n * self.side * self.fills
+        run, rate = (self.copied, costs.planes_staged_rate) if self._is_staged else (self.run, costs.planes_store_rate)
+        each = costs.merged_store_clocks if self.mode.merged else costs.run_store_clocks / run
+        return max(outputs / 32 * each, outputs * self._out_bytes / rate)
