@@ -55,10 +55,10 @@ struct Parts {
 
   // Stores a warp's accumulators for 16 filters, from the fragment layout of the tensor cores. Each TOGETHER columns
   // lie in one chunk. `skipped` may name the upper (0) or the lower (1) half of each fragment.
-  template <int COLUMNS, u32 TOGETHER = 8> INLINE void store(Sum* workspace, Out* dw, int part, int group,
+  template <int COLUMNS, u32 TOGETHER = 2> INLINE void store(Sum* workspace, Out* dw, int part, int group,
                                                              int first_filter, int first_column, const Sum* values,
                                                              int skipped = -1) const {
-    static_assert(COLUMNS % TOGETHER == 0 && TOGETHER % 8 == 0, "a fragment has 8 columns");
+    static_assert(COLUMNS % TOGETHER == 0 && COLUMNS % 8 == 0, "a fragment has 8 columns");
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
@@ -74,7 +74,8 @@ struct Parts {
           if (filter < filters.columns.value && first_column / 8 + i < lines_across.value)
             *reinterpret_cast<Pair<Sum>*>(first + i * 32) = {two[0], two[1]};
         } else if (sizeof(Out) > 2 || TOGETHER % 16) {
-          finish<2>(dw, group, filter, column, ahead + lane % 4 * 2, two);
+          const u32 pair = ahead + lane % 4 * 2;
+          finish<2>(dw, group, filter, column + pair / TOGETHER * TOGETHER, pair % TOGETHER, two);
         } else if (i % 2 == 0) {
           // L2 is slow to take parts of sectors, so lanes trade pairs, and each stores four outputs of one fragment.
           const int odd = lane % 2;

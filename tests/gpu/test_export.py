@@ -12,7 +12,8 @@ def test_the_winners_of_a_table_pass_the_checker_and_the_self_check_as_c(cli, ru
     exported = cli("export", "t.jsonl", "-o", "out", "--format", "json")
     assert all(row["checked_on"] for row in exported.rows)
     result = run_cases("fused", "--kernel", "out", "--tune", "off")
-    assert [(case["status"], case["timer"]) for case in result.cases] == [("ok", "graph")] * len(exported.rows)
+    outcomes = [(case["status"], case["timer"]) for case in result.cases]
+    assert outcomes == [("ok", "graph")] * len(exported.rows), result.stdout
 
     headers = find_nvidia_header_directory("cudart")
     subprocess.run(["cc", "-O2", "-I", headers, "out/conv.c", "out/conv_check.c", "-l:libcuda.so.1"], check=True)
