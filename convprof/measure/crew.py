@@ -49,11 +49,10 @@ class Crew:
             rank, _, work, future = self._queue.get()
             if rank == _STOP:
                 break
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(work(supervisor))
-                except Exception as error:
-                    future.set_exception(error)
+            try:
+                future.set_result(work(supervisor))
+            except Exception as error:
+                future.set_exception(error)
         supervisor.close()
 
     def _is_ready(self, supervisor: Supervisor) -> bool:

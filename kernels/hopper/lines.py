@@ -63,6 +63,8 @@ def unit_of(inner: Axis, strides: Strides, size: int) -> int:
 class LinesPlan(PipelinePlan):
     """lines.cuh explains the method."""
 
+    copies_lines = True
+
     @property
     @abstractmethod
     def lines(self) -> Lines: ...

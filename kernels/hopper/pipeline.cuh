@@ -1,8 +1,7 @@
 // The pipeline that all of hopper's kernels use. One producer warpgroup fills STAGES stages of shared memory by TMA or
 // as lines.cuh describes, or with GATHERS two do it as gather.cuh describes. CONSUMERS warpgroups read the stages with
 // wgmma, whose operands have the type `Fed`. Each stage has a full and an empty mbarrier. pipeline.py generates
-// constants.cuh, and
-// ../shared/wgmma.py generates wgmma.cuh.
+// constants.cuh, and ../shared/wgmma.py generates wgmma.cuh.
 #pragma once
 #define COMPILED_SHAPES 1
 #include "../include/epilogue.cuh"

@@ -4,8 +4,9 @@ from abc import abstractmethod
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from math import ceil, prod
+from typing import ClassVar
 
-from convprof.kernel import ELEMENTS, types_header
+from convprof.kernel import ELEMENTS, Config, Problem, types_header
 
 from ..shared import planning
 from ..shared.gemm import Gemm
@@ -34,6 +35,12 @@ class PipelinePlan(GemmPlan):
     tile_m: int
     tile_n: int
     consumers: int
+
+    copies_lines: ClassVar[bool] = False  # whether it is the method of the configs with `planes`
+
+    @classmethod
+    def serves(cls, problem: Problem, config: Config) -> bool:
+        return super().serves(problem, config) and bool(config.get("planes")) == cls.copies_lines
 
     @property
     def producers(self) -> int:

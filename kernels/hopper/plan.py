@@ -9,7 +9,7 @@ from math import ceil, inf, prod
 from pathlib import Path
 from typing import Annotated, ClassVar, Self
 
-from convprof.kernel import ELEMENTS, Config, Operands, Problem
+from convprof.kernel import ELEMENTS, Operands, Problem
 
 from ..shared import wgmma
 from ..shared.gemm import round_up
@@ -65,10 +65,6 @@ class ForwardPlan(PipelinePlan):
     ops = ("fprop", "dgrad")
     source = Path(__file__).with_name("hopper.cu")
     structs: ClassVar[Sequence[type[Struct]]] = (Gather, Pointers)
-
-    @classmethod
-    def serves(cls, problem: Problem, config: Config) -> bool:
-        return problem.op in cls.ops and not config.get("planes")
 
     @classmethod
     def load_modes(cls, problem: Problem) -> list[LoadMode]:

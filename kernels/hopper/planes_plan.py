@@ -8,7 +8,7 @@ from math import gcd, prod
 from pathlib import Path
 from typing import Self
 
-from convprof.kernel import ELEMENTS, Config, Operands, Problem
+from convprof.kernel import ELEMENTS, Operands, Problem
 
 from ..shared import wgmma
 from ..shared.gemm import VECTOR_BYTES
@@ -30,10 +30,6 @@ _STAGED_BYTES = 8192  # of a consumer at a time
 class PlanesPlan(LinesPlan, ForwardPlan):
     source = Path(__file__).with_name("planes.cu")
     structs = (Lines, Pointers)
-
-    @classmethod
-    def serves(cls, problem: Problem, config: Config) -> bool:
-        return problem.op in cls.ops and bool(config.get("planes"))
 
     @classmethod
     def load_modes(cls, problem: Problem) -> list[LoadMode]:

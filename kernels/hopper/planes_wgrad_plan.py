@@ -7,7 +7,7 @@ from math import ceil, gcd, prod
 from pathlib import Path
 from typing import Annotated, Self
 
-from convprof.kernel import ELEMENTS, Config, Operands, Problem, Tensor
+from convprof.kernel import ELEMENTS, Operands, Problem, Tensor
 
 from ..shared import wgmma
 from ..shared.gemm import VECTOR_BYTES, Axis, Gemm, alignment, round_up
@@ -93,10 +93,6 @@ class PlanesWgradPlan(LinesPlan, SplitPlan):
 
     source = Path(__file__).with_name("planes_wgrad.cu")
     structs = (Lines, Parts, Pointers)
-
-    @classmethod
-    def serves(cls, problem: Problem, config: Config) -> bool:
-        return problem.op in cls.ops and bool(config.get("planes"))
 
     @classmethod
     def candidates(cls, problem: Problem, hardware: Hardware) -> Iterator[Self]:
@@ -219,15 +215,10 @@ class PlanesWgradPlan(LinesPlan, SplitPlan):
         return Parts.of(Gemm(flat, flat.dtype), (self.tile_n, self.tile_m), tiles, self.steps, blocks, 8)
 
     def headers(self) -> dict[str, str]:
-        values = self.values_of(
-            "depth", "box_rows", "x_bytes", "stage_bytes", "stages", "tile_m", "tile_n", "sheet_steps"
-        )
-        values |= {"dy_transposed": self.problem.channels_last, "down_first": self.problem.c > self.problem.k}
-        values["paired"] = self.paired
-        instruction = wgmma.header(
-            self.gemm.dtype, self.tile_n, (False, self.problem.channels_last), a_in_registers=True
-        )
-        return self.headers_with(values, {"PARTS": self.parts.constant()}, instruction)
+        is_transposed = self.problem.channels_last
+        values = self.values_of("tile_n", "sheet_steps") | {"dy_transposed": is_transposed}
+        instruction = wgmma.header(self.gemm.dtype, self.tile_n, (False, is_transposed), a_in_registers=True)
+        return self.headers_with(values, {}, instruction)
 
     def arguments(self, operands: Operands) -> Arguments:
         if self.problem.channels_last:

@@ -8,7 +8,7 @@ from math import ceil, prod
 from pathlib import Path
 from typing import Annotated, Self
 
-from convprof.kernel import Config, Operands, Problem
+from convprof.kernel import Operands, Problem
 
 from ..shared import wgmma
 from ..shared.gemm import Axis, round_up
@@ -93,6 +93,11 @@ class SplitPlan(PipelinePlan):
     def barriers_at(self) -> int:
         return self.stages * self.stage_bytes
 
+    def headers_with(self, values: dict[str, int], macros: dict[str, object], wgmma: str) -> dict[str, str]:
+        values = values | self.values_of("depth", "box_rows", "x_bytes", "stage_bytes", "stages", "tile_m", "paired")
+        values["down_first"] = self.problem.c > self.problem.k
+        return super().headers_with(values, macros | {"PARTS": self.parts.constant()}, wgmma)
+
     def estimate_clocks(self) -> float:
         parts, problem = self.parts, self.problem
         tiles, blocks = parts.tiles, min(self.grid, self.hardware.sm_count)
@@ -118,10 +123,6 @@ class WgradPlan(SplitPlan):
 
     source = Path(__file__).with_name("wgrad.cu")
     structs = (Gather, Parts, Pointers)
-
-    @classmethod
-    def serves(cls, problem: Problem, config: Config) -> bool:
-        return problem.op in cls.ops and not config.get("planes")
 
     @classmethod
     def candidates(cls, problem: Problem, hardware: Hardware) -> Iterator[Self]:
@@ -207,10 +208,8 @@ class WgradPlan(SplitPlan):
         return Parts.of(self.gemm, tile, tiles, steps, self._blocks(tiles, steps), chunk, self.inner_taps)
 
     def headers(self) -> dict[str, str]:
-        values = self.values_of("boxes", "depth", "box_rows", "x_bytes", "stage_bytes", "stages", "tile_m", "across")
-        values["paired"] = self.paired
-        values |= {"dy_width": self.gemm.gradient.width, "down_first": self.problem.c > self.problem.k}
-        macros: dict[str, object] = {"PARTS": self.parts.constant(), "DY_GATHER": self.dy_gather.constant()}
+        values = self.values_of("boxes", "across") | {"dy_width": self.gemm.gradient.width}
+        macros: dict[str, object] = {"DY_GATHER": self.dy_gather.constant()}
         halves_apart = 256 // self.mode.row_bytes * self.x_bytes if self.is_crowded and self.piece_columns == 256 else 0
         instruction = wgmma.header(self.gemm.dtype, self.piece_columns, (True, True), halves_apart)
         return self.headers_with(values, macros, instruction)

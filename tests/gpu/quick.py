@@ -7,9 +7,8 @@ from tests.sample_kernels import ROOT
 _FOLDERS = ("hopper", "mma", "stem", "grouped", "depthwise", "simt", "direct", "shared", "include")
 _SOURCES = [path.read_text() for folder in _FOLDERS for path in (ROOT / "kernels" / folder).glob("*.cu")]
 FUNCTIONS = {name for text in _SOURCES for name in re.findall(r"__global__[^{]*?\s([a-z]\w+)\(", text)}
-FUNCTIONS |= {
-    f"{method}_{op}" for method in ("hopper", "planes") for op in ("fprop", "dgrad", "wgrad")
-}  # which a macro names
+# A macro names these.
+FUNCTIONS |= {f"{method}_{op}" for method in ("hopper", "planes") for op in ("fprop", "dgrad", "wgrad")}
 
 _DENSE = "n=3 c=72 size=15x13 k=88 filter=3 pad=1"
 _MANY_TILES = "n=45 c=16 size=57x55 k=32 filter=1"
