@@ -6,7 +6,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import NoneType
@@ -64,22 +64,27 @@ def imported_files(loaded: Iterable[Path], kernel: Path, added_to_path: Sequence
         module = pending.pop()
         text = module.read_bytes() if module.suffix == ".py" else b""
         try:
-            tree = ast.parse(text)
+            names, found = list(_names_imported_by(text)), set[Path]()
         except (SyntaxError, ValueError):
             continue  # importing it reports that
-        names, found = list(_imported_names(tree)), set[Path]()
         if _EDITS_PATH.search(text):
-            searched += (str(place) for place in _spelled_out(module, ["", *_strings(tree)]) if place.is_dir())
+            searched += (str(place) for place in _spelled_out(module, ["", *_strings(text)]) if place.is_dir())
             own_folders.cache_clear()
         if _COMPUTES_IMPORTS.search(text):
-            names += (each for each in _strings(tree) if re.fullmatch(r"\.*\w[\w.]*", each))
-            found.update(place for place in _spelled_out(module, _strings(tree)) if place.suffix == ".py")
+            names += (each for each in _strings(text) if re.fullmatch(r"\.*\w[\w.]*", each))
+            found.update(place for place in _spelled_out(module, _strings(text)) if place.suffix == ".py")
             found.update(kernel.glob("*.py"))
         for name in names:
             found.update(_files_of(name, module, own_folders))
         pending += sorted(found - files)
         files |= found
     return files
+
+
+@lru_cache(maxsize=256)
+def _names_imported_by(text: bytes) -> tuple[str, ...]:
+    """Kernels share modules, which are slow to parse."""
+    return tuple(_imported_names(ast.parse(text)))
 
 
 def _imported_names(parent: ast.AST) -> Iterator[str]:
@@ -94,8 +99,9 @@ def _imported_names(parent: ast.AST) -> Iterator[str]:
             yield from _imported_names(node)
 
 
-def _strings(tree: ast.AST) -> list[str]:
-    return [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+def _strings(text: bytes) -> list[str]:
+    nodes = ast.walk(ast.parse(text))
+    return [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
 
 
 def _spelled_out(module: Path, strings: Sequence[str]) -> Iterator[Path]:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -23,7 +24,13 @@ class FreshSource(SourceFileLoader):
     """Never reads or writes bytecode: it would litter the user's tree, and can miss an edit of the same second."""
 
     def get_code(self, fullname: str) -> CodeType:
-        return compile(self.get_data(self.path), self.path, "exec", dont_inherit=True)
+        return _compiled(self.get_data(self.path), self.path)
+
+
+@lru_cache(maxsize=256)
+def _compiled(text: bytes, path: str) -> CodeType:
+    """Each kernel loads its own copy of the modules that kernels share."""
+    return compile(text, path, "exec", dont_inherit=True)
 
 
 def without_bytecode(spec: ModuleSpec | None) -> ModuleSpec | None:

@@ -28,7 +28,7 @@ class Probe(Search):
 
     def run(self) -> None:
         probe = {"trace": self._trace, "counters": self._count, "sanitizer": self._launch_bare}[self._job.probe or ""]
-        for kernel, cases in self._build(self._kernels):
+        for kernel, cases in self._build(self._kernels, self._choices):
             for choice, built in cases:
                 with self._blaming(kernel, choice, Status.CRASHED):
                     key = kernel.traits.name, config_key(choice.config)

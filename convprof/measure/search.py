@@ -84,6 +84,7 @@ class Search:
         self._fastest_us: dict[tuple[str, tuple[int, ...]], float] = {}  # of what is ok, by kernel and point
         self._leaders: dict[bool, tuple[float, str]] = {}  # the best time and its kernel, of peers and of the others
         self._checkers: dict[bool, Checker] = {}
+        self._memories: dict[str, SearchMemory] = {}  # of the kernels whose search is remembered
 
     def run(self) -> None:
         if self._job.lists:
@@ -95,7 +96,7 @@ class Search:
         in_order = sorted(self._kernels, key=lambda kernel: (kernel.traits.by_group, -kernel.priority))
         behind: list[tuple[Kernel, _Cases, float]] = []
         finalists: list[Trial] = []
-        for kernel, cases in self._build(in_order):
+        for kernel, cases in self._build(in_order, self._promising):
             if rough_us := self._hopeless_time(kernel, cases, finalists):
                 behind.append((kernel, cases, rough_us))
             else:
@@ -156,15 +157,29 @@ class Search:
             return []
         return [choice for choice in offered if (name, config_key(choice.config)) not in recorded]
 
-    def _build(self, kernels: list[Kernel]) -> list[tuple[Kernel, _Cases]]:
+    def _promising(self, kernel: Kernel, shared: bool) -> list[Choice]:
+        """Its choices, less those that an earlier search found clearly slower."""
+        name = kernel.traits.name
+        is_begun = any(each == name for each, _ in self._job.recorded)
+        if is_begun or not (self._is_quick and self._takes_shortcuts(kernel)):
+            return self._choices(kernel, shared)
+        memory = SearchMemory(self._device.machine, kernel.traits, self._job)
+        memory.offered = memory.offered or self._choices(kernel, shared)
+        if len({choice.point for choice in memory.offered}) == 1:
+            self._memories[name] = memory
+        return [choice for choice in memory.offered if not memory.skips(choice)]
+
+    def _build(
+        self, kernels: list[Kernel], choices: Callable[[Kernel, bool], list[Choice]]
+    ) -> list[tuple[Kernel, _Cases]]:
         """The compilers and the references work side by side while the libraries plan, unless a fault is hunted."""
         if len(kernels) > 1 and any(kernel.is_isolated for kernel in kernels):
-            return [each for kernel in kernels for each in self._build([kernel])]
+            return [each for kernel in kernels for each in self._build([kernel], choices)]
         results: dict[str, list[tuple[Choice, Callable[[], Built]]]] = {}
         compiling, references = 0, list[Future[None]]()
         for kernel in sorted(kernels, key=lambda kernel: kernel.traits.builds_on_device):
             results[kernel.traits.name] = []
-            for choice in self._choices(kernel, shared=compiling > 0):
+            for choice in choices(kernel, compiling > 0):
                 call = partial(kernel.build, self._problem, choice.config, self._device.target)
                 in_turn = self._job.alone or kernel.traits.builds_on_device
                 results[kernel.traits.name].append(
@@ -240,28 +255,28 @@ class Search:
                 *filter(None, trials),
                 *(each for rivals in _by_point(further) for each in self._search(kernel, rivals)[0]),
             ]
-        points = _by_point(cases)
-        if self._takes_shortcuts(kernel) and len(points) == 1:
-            return self._search_with_memory(kernel, cases)
-        return [trial for rivals in points for trial in self._search(kernel, rivals)[0]]
+        if memory := self._memories.get(kernel.traits.name):
+            return self._search_with_memory(kernel, cases, memory)
+        return [trial for rivals in _by_point(cases) for trial in self._search(kernel, rivals)[0]]
 
     def _takes_shortcuts(self, kernel: Kernel) -> bool:
         """A kernel that was named is likely being worked on, so its configs are always run."""
         return self._job.takes_shortcuts and (kernel.traits.peer or kernel.traits.by_group)
 
-    def _search_with_memory(self, kernel: Kernel, cases: _Cases) -> list[Trial]:
-        memory = SearchMemory(self._device.machine, kernel.traits, self._job)
-        known_us = memory.recall()
-        skipped = [case for case in cases if config_key(case[0].config) in known_us and not case[0].default]
-        finalists, slower_us = self._search(kernel, [case for case in cases if case not in skipped])
+    def _search_with_memory(self, kernel: Kernel, cases: _Cases, memory: SearchMemory) -> list[Trial]:
+        finalists, slower_us = self._search(kernel, cases)
         best_us = min((trial.rough_us for trial in finalists), default=inf)
-        if any(known_us[config_key(choice.config)] <= best_us for choice, _ in skipped):
-            memory.keep({})  # what beat them then has failed now, or is slower
-            return finalists + self._search(kernel, skipped)[0]
-        for choice, built in skipped:
-            self._prune(kernel, _Candidate(choice, built, known_us[config_key(choice.config)]), best_us, "an earlier")
+        skipped = [
+            (choice, memory.slower_us[config_key(choice.config)]) for choice in memory.offered if memory.skips(choice)
+        ]
+        if any(rough_us <= best_us for _, rough_us in skipped):
+            memory.forget()  # what beat them then has failed now, or is slower
+            ((_, others),) = self._build([kernel], lambda *_: [choice for choice, _ in skipped])
+            return finalists + self._search(kernel, others)[0]
+        for choice, rough_us in skipped:
+            self._prune(kernel, _Candidate(choice, Built(), rough_us), best_us, "an earlier")
         if slower_us and not (self._device.conditions() or Conditions()).other_processes:
-            memory.keep(known_us | slower_us)
+            memory.keep({**memory.slower_us, **slower_us})
         return finalists
 
     def _search(self, kernel: Kernel, cases: _Cases) -> tuple[list[Trial], dict[str, float]]:

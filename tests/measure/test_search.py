@@ -122,11 +122,11 @@ def race(write, capsys, tmp_path, monkeypatch):
     """Several kernels, which a group brought in unless they are `named`. Gives their cases, and the times that ran."""
     monkeypatch.setenv("CONVPROF_CACHE", str(tmp_path / "cache"))
 
-    def run(times_us, named=(), peers=(), then="pass", takes_shortcuts=True, version="1", **settings):
+    def run(times_us, named=(), peers=(), then="pass", takes_shortcuts=True, version="1", steps="", **settings):
         kernels = {}
         for name, times in times_us.items():
             top = f"PEER = {name in peers}\ndef versions(): return {{'library': os.environ['LIBRARY']}}"
-            source = full_form([{"us": each} for each in times], f"{SPEND}; {then}", f"{top}\nseen = []")
+            source = full_form([{"us": each} for each in times], f"{SPEND}; {then}", f"{top}\nseen = []{steps}")
             monkeypatch.setenv("LIBRARY", version)
             (ref,) = select([str(write(f"{name}.py", source))])
             kernels[name] = load(ref if name in named else replace(ref, groups=("all",)))
@@ -207,6 +207,24 @@ def test_a_remembered_winner_is_checked_and_the_losers_return_if_it_fails(race, 
     monkeypatch.setenv("WRONG_BELOW", "2000")
     cases, _ = race(PLANS, peers=["peer"], then=then)
     assert (cases["peer", 1000].status, cases["peer", 5000].time_us) == ("wrong", 5000)
+
+
+def test_a_remembered_peer_is_not_asked_for_its_configs_and_builds_no_loser(race, tmp_path):
+    log = tmp_path / "steps"
+    steps = f"""
+def noted(text, result):
+    with open({str(log)!r}, "a") as log:
+        log.write(f"{{text}} ")
+    return result
+
+configs = lambda *given, configs=configs: noted("configs", configs(*given))
+build = lambda problem, config, target: noted(config["us"], Built(config))
+"""
+    race(PLANS, peers=["peer"], steps=steps)
+    assert set(log.read_text().split()) == {"configs", *map(str, PLANS["peer"])}
+    log.unlink()
+    race(PLANS, peers=["peer"], steps=steps)
+    assert set(log.read_text().split()) == {"9000", "1000", "1020", "1040", "1060"}
 
 
 def test_a_damaged_memory_is_ignored(race, tmp_path):
