@@ -6,6 +6,7 @@ from ..shared.planning import Family
 from .bands import BandsPlan
 from .blocks import shape_of
 from .cores import CoresPlan
+from .slide import SlidePlan
 from .strips import StripsPlan
 
 DEVICE = "cuda"
@@ -33,6 +34,16 @@ def _refusal(problem: Problem, target: Target) -> str | None:
 
 
 _TOO_LARGE = "needs fewer than 2^31 blocks; direct takes this problem"
-_METHODS = (CoresPlan, BandsPlan, StripsPlan)
-FAMILY = Family(_METHODS, _refusal, _TOO_LARGE, QUICK_CONFIGS, most_configs=32, most_of_each_method=QUICK_CONFIGS)
+_METHODS = (CoresPlan, BandsPlan, StripsPlan, SlidePlan)
+# The model ranks the tiles of a method better than it ranks these.
+_ALWAYS_TRIED = ({"method": "strips"}, {"method": "slide"}, {"method": "cores", "stages": 1})
+FAMILY = Family(
+    _METHODS,
+    _refusal,
+    _TOO_LARGE,
+    QUICK_CONFIGS,
+    most_configs=32,
+    most_of_each_method=QUICK_CONFIGS,
+    always_tried=_ALWAYS_TRIED,
+)
 configs, build, bind = FAMILY.configs, FAMILY.build, FAMILY.bind

@@ -24,8 +24,10 @@ struct Pointers { FIELDS(Pointers) };
 constexpr int TAPS = D.taps * H.taps * W.taps;
 constexpr int SLABS = ceil_div(CHANNELS, SLAB), TILES = ceil_div(IMAGES, TILE_IMAGES) * D.tiles * H.tiles * W.tiles;
 
-constexpr bool SUITS_TENSOR_CORES = sizeof(In) == 2 && MULTIPLIER == 1 && D.taps == 1 && D.tile == 1 &&
-                                    H.stride * H.divisor * W.stride * W.divisor == 1;
+constexpr int LOADING_REGISTERS = 40;  // for load_box, before there are accumulators; a thread has at least 64
+
+constexpr bool IS_PLAIN = sizeof(In) == 2 && MULTIPLIER == 1 && H.stride * H.divisor * W.stride * W.divisor == 1;
+constexpr bool SUITS_TENSOR_CORES = IS_PLAIN && D.taps == 1 && D.tile == 1;
 static_assert(D.tiles * D.tile >= D.out && H.tiles * H.tile >= H.out && W.tiles * W.tile >= W.out,
               "the tiles must cover the output");
 

@@ -108,10 +108,14 @@ class Shape:
     def sizes(self) -> dict[str, tuple[int, ...]]:
         return {tensor: five(self.problem.shape(tensor), 1) for tensor in "xy"}
 
+    def can_use_tensor_cores(self, hardware: Hardware) -> bool:
+        is_plain = self.source_bytes == 2 and self.multiplier == 1 and max(self.problem.stride) == 1
+        return hardware.capability >= 80 and is_plain
+
     def suits_tensor_cores(self, hardware: Hardware) -> bool:
+        """Whether the filter is also flat, and large enough to gain from them."""
         d, h, w = self.axes
-        is_plain = self.source_bytes == 2 and self.multiplier == 1 and d.taps == 1 and max(self.problem.stride) == 1
-        return hardware.capability >= 80 and is_plain and max(h.taps, w.taps) >= _FEWEST_BAND_TAPS
+        return self.can_use_tensor_cores(hardware) and d.taps == 1 and max(h.taps, w.taps) >= _FEWEST_BAND_TAPS
 
     def offset(self, tensor: str) -> int:
         return self.problem.view_of(tensor).channel_offset * self.strides[tensor][1]

@@ -70,7 +70,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   wait_for_last_kernel();
   const In* source = moved(pointers.source, pointers.source_offset);
 #if STAGED
-  load_box<SourceBox, THREADS>(source, reinterpret_cast<In*>(smem), patch_start(block));
+  load_box<SourceBox, THREADS, LOADING_REGISTERS>(source, reinterpret_cast<In*>(smem), patch_start(block));
   stage_weights(pointers.other, block.at[1], weights);
   finish_loads();
   source = reinterpret_cast<In*>(smem);

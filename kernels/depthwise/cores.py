@@ -134,9 +134,17 @@ class CoresPlan(DepthwisePlan):
         return self.stages > 0 and (shape.is_wgrad or not (shape.channels_last or is_one_store))
 
     @cached_property
+    def _staged_extents(self) -> tuple[int, ...]:
+        """The patch's, with rows padded so that threads load vectors from them even if the tensor's are unaligned."""
+        shape, w, (*outer, columns) = self.shape, self.axes[2], self.source_extents
+        if shape.channels_last or shape.is_wgrad or w.tiles == 1:
+            return self.source_extents
+        return *outer, round_up(columns, gcd(16 // shape.source_bytes, self.thread[2] * w.stride // w.divisor))
+
+    @cached_property
     def source_strides(self) -> tuple[int, ...]:
         shape = self.shape
-        return strides_of(self.source_extents, shape.channels_last) if self.stages else shape.strides[shape.source]
+        return strides_of(self._staged_extents, shape.channels_last) if self.stages else shape.strides[shape.source]
 
     @cached_property
     def out_strides(self) -> tuple[int, ...]:
@@ -148,7 +156,7 @@ class CoresPlan(DepthwisePlan):
         shape, w, columns = self.shape, self.axes[2], self.thread[2]
         if shape.channels_last or columns % w.divisor:
             return 1
-        rows = self.source_extents[4] if self.stages else shape.alignments[shape.source]
+        rows = self._staged_extents[4] if self.stages else shape.alignments[shape.source]
         threads = columns * w.stride // w.divisor * (w.out > columns)
         chunks = self._work.chunk_w * w.dilation // w.divisor * (w.taps > self._work.chunk_w)
         return gcd(16 // shape.source_bytes, rows, threads, chunks)
@@ -156,7 +164,9 @@ class CoresPlan(DepthwisePlan):
     @cached_property
     def out_run(self) -> int:
         shape = self.shape
-        rows = gcd(self.out_extents[4], self.axes[2].out) if self.stages_out else shape.alignments[shape.out]
+        # A staged vector may pass the end of the tensor's row, except in wgrad, which would multiply what lies there.
+        staged = gcd(self.out_extents[4], self.axes[2].out * shape.is_wgrad)
+        rows = staged if self.stages_out else shape.alignments[shape.out]
         return 1 if shape.channels_last else gcd(16 // shape.out_bytes, self.thread[2], rows)
 
     @cached_property
@@ -178,7 +188,7 @@ class CoresPlan(DepthwisePlan):
 
     @cached_property
     def _out_at(self) -> int:
-        return round_up(bool(self.stages) * prod(self.source_extents) * self.shape.source_bytes, 16)
+        return round_up(bool(self.stages) * prod(self._staged_extents) * self.shape.source_bytes, 16)
 
     @cached_property
     def _stage_bytes(self) -> int:

@@ -5,26 +5,31 @@
 // A 32-bit word holds two channels of a pixel if channels come last, and otherwise two pixels of a channel. A fragment
 // is four words of a row. A filter row is a banded (Toeplitz) matrix, which maps BAND input fragments to one output
 // fragment. An axis that one tile covers is kept in shared memory without its padding, so loads check their bounds.
+//
+// A subtile lies in one plane. The mainloop runs once for each depth tap, and the patch always has its depth padding.
 #include "blocks.cuh"
 
 constexpr int LOAD_WORDS = CHANNELS_LAST ? 4 : 1, WARP_CHANNELS = CHANNELS_LAST ? 8 : 1;
 constexpr int WORD_COLUMNS = CHANNELS_LAST ? 1 : 2, FRAGMENT_COLUMNS = 4 * WORD_COLUMNS,
               COLUMNS = FRAGMENTS * FRAGMENT_COLUMNS;
-constexpr int SUBTILES_H = H.tile / ROWS, SUBTILES = TILE_IMAGES * SUBTILES_H * (W.tile / COLUMNS);
+constexpr int SUBTILES_H = H.tile / ROWS, PLANES = D.tile * TILE_IMAGES,
+              SUBTILES = PLANES * SUBTILES_H * (W.tile / COLUMNS);
 constexpr int READ_FRAGMENTS = FRAGMENTS + BAND - 1, CHANNEL_WARPS = SLAB / WARP_CHANNELS;
+constexpr int FILTER_ROWS = D.taps * H.taps;
 constexpr int REACH = (W.taps - 1) * W.dilation, SLOTS = REACH + WORD_COLUMNS + 1, SLOT_BYTES = CHANNELS_LAST ? 32 : 4;
-static_assert(SUITS_TENSOR_CORES, "strips needs 16-bit inputs, a flat filter, unit strides and no channel multiplier");
+static_assert(IS_PLAIN && D.stride * D.divisor == 1,
+              "strips needs 16-bit inputs, unit strides and no channel multiplier");
 static_assert(H.tile % ROWS == 0 && W.tile % COLUMNS == 0 && SLAB % WARP_CHANNELS == 0,
               "subtiles must divide the tile");
 static_assert(THREADS == 32 * ceil_div(SUBTILES, 16) * CHANNEL_WARPS, "warps must cover the tile once");
 static_assert(BAND_START <= W.origin && W.origin + REACH <= BAND_START + (BAND - 1) * FRAGMENT_COLUMNS,
               "the band must cover a filter row");
 static_assert((BAND_START - W.lead) % WORD_COLUMNS == 0 &&
-                  (SOURCE_STRIDES.n | SOURCE_STRIDES.axis[1]) % (2 * LOAD_WORDS) == 0,
+                  (SOURCE_STRIDES.n | SOURCE_STRIDES.axis[0] | SOURCE_STRIDES.axis[1]) % (2 * LOAD_WORDS) == 0,
               "a lane's loads must be aligned");
 static_assert(box_bytes<SourceBox, In>() <= WEIGHTS_AT && WEIGHTS_AT % 16 == 0,
               "aligned weights must follow the patch");
-static_assert(WEIGHTS_AT + CHANNEL_WARPS * H.taps * SLOTS * SLOT_BYTES <= SHARED_BYTES,
+static_assert(WEIGHTS_AT + CHANNEL_WARPS * FILTER_ROWS * SLOTS * SLOT_BYTES <= SHARED_BYTES,
               "the weights must fit in shared memory");
 static_assert(box_bytes<OutBox, Out>() <= SHARED_BYTES, "the output tile must fit in shared memory");
 
@@ -34,8 +39,9 @@ using Band = u32[BAND][4];
 // The lane's first output in a subtile, counted from the block's. Subtiles past the last repeat the first.
 INLINE Start subtile_first_output(u32 subtile, int channel) {
   if (subtile >= SUBTILES) subtile = 0;
-  const int left = subtile / (TILE_IMAGES * SUBTILES_H) * COLUMNS + threadIdx.x % 4 * WORD_COLUMNS;
-  return {{int(subtile % TILE_IMAGES), channel, 0, int(subtile / TILE_IMAGES % SUBTILES_H * ROWS), left}};
+  const int left = subtile / (PLANES * SUBTILES_H) * COLUMNS + threadIdx.x % 4 * WORD_COLUMNS;
+  const int depth = subtile % D.tile, image = subtile / D.tile % TILE_IMAGES;
+  return {{image, channel, depth, int(subtile / PLANES % SUBTILES_H * ROWS), left}};
 }
 
 // Writes the entries of the banded matrices. There is a slot for each warp's channels, filter row, and distance from an
@@ -45,12 +51,12 @@ INLINE void stage_weights(const In* filters, int first_filter, u32* slots) {
   constexpr int HALVES = CHANNELS_LAST ? 8 : 2;
   const u16* from = reinterpret_cast<const u16*>(filters) + first_filter * TAPS;
   const auto read = [&](u32 i) {
-    const int channel = i / (H.taps * SLOTS) * WARP_CHANNELS;
+    const int channel = i / (FILTER_ROWS * SLOTS) * WARP_CHANNELS;
     Vector<u32, HALVES> halves;
 #pragma unroll
     for (int half = 0; half < HALVES; half++) {
       const u32 reach = i % SLOTS + (CHANNELS_LAST ? 0 : half - 1), filter = channel + (CHANNELS_LAST ? half : 0);
-      const int tap = i / SLOTS % H.taps * W.taps + reach / W.dilation;
+      const int tap = i / SLOTS % FILTER_ROWS * W.taps + reach / W.dilation;
       const bool exists =
           reach <= REACH && reach % W.dilation == 0 && (CHANNELS % SLAB == 0 || first_filter + filter < CHANNELS);
       halves.at[half] =
@@ -58,15 +64,16 @@ INLINE void stage_weights(const In* filters, int first_filter, u32* slots) {
     }
     return halves;
   };
-  in_batches<CHANNEL_WARPS * H.taps * SLOTS, THREADS, 24 / HALVES>(read, [&](int i, const Vector<u32, HALVES>& halves) {
-    const u32* at = halves.at;
-    if constexpr (CHANNELS_LAST) {
-      store_whole<u32, 4>(slots + 8 * i, {at[0], at[2], at[4], at[6]});
-      store_whole<u32, 4>(slots + 8 * i + 4, {at[1] << 16, at[3] << 16, at[5] << 16, at[7] << 16});
-    } else {
-      slots[i] = at[0] | at[1] << 16;
-    }
-  });
+  in_batches<CHANNEL_WARPS * FILTER_ROWS * SLOTS, THREADS, 24 / HALVES>(
+      read, [&](int i, const Vector<u32, HALVES>& halves) {
+        const u32* at = halves.at;
+        if constexpr (CHANNELS_LAST) {
+          store_whole<u32, 4>(slots + 8 * i, {at[0], at[2], at[4], at[6]});
+          store_whole<u32, 4>(slots + 8 * i + 4, {at[1] << 16, at[3] << 16, at[5] << 16, at[7] << 16});
+        } else {
+          slots[i] = at[0] | at[1] << 16;
+        }
+      });
 }
 
 INLINE u32 zeros(const char* smem) { return shared_address(smem) + WEIGHTS_AT + (SLOTS - 1) * SLOT_BYTES; }
@@ -77,7 +84,7 @@ INLINE u32 band_address(const char* smem, int channel, int i) {
   const u32 slot =
       min(u32((word + 1) * WORD_COLUMNS - 1 - output * WORD_COLUMNS / 2 + BAND_START - W.origin), u32(SLOTS - 1));
   const int bytes =
-      (channel / WARP_CHANNELS * H.taps * SLOTS + slot) * SLOT_BYTES + (CHANNELS_LAST ? output % 2 * 16 : 0);
+      (channel / WARP_CHANNELS * FILTER_ROWS * SLOTS + slot) * SLOT_BYTES + (CHANNELS_LAST ? output % 2 * 16 : 0);
   return settled(shared_address(smem) + WEIGHTS_AT + bytes);
 }
 
@@ -124,13 +131,9 @@ INLINE void add_row(float (&acc)[FRAGMENTS][LOAD_WORDS][4], const u32 (&words)[R
     }
 }
 
-INLINE void mainloop(const char* smem, const Start (&subtiles)[2], Accumulators& acc) {
-  u32 inputs[2], weights[BAND];
-#pragma unroll
-  for (int i = 0; i < 2; i++)
-    inputs[i] = settled(shared_address(smem) + 2 * int(offset_of(SOURCE_STRIDES, subtiles[i])));
-#pragma unroll
-  for (int i = 0; i < BAND; i++) weights[i] = band_address(smem, subtiles[0].at[1], i);
+// Adds the products of one depth tap. `inputs` and `weights` are the lane's addresses for that tap.
+INLINE void add_plane(const char* smem, const Start (&subtiles)[2], const u32 (&inputs)[2], const u32 (&weights)[BAND],
+                      Accumulators& acc) {
   Band bands[H.taps];
 #pragma unroll
   for (int y = 0; y < ROWS + (H.taps - 1) * H.dilation; y++) {
@@ -147,6 +150,24 @@ INLINE void mainloop(const char* smem, const Start (&subtiles)[2], Accumulators&
       for (int i = 0; i < BAND && row == 0; i++) load_words(bands[r][i], weights[i] + r * SLOTS * SLOT_BYTES);
       add_row(acc[row], words, bands[r]);
     }
+  }
+}
+
+INLINE void mainloop(const char* smem, const Start (&subtiles)[2], Accumulators& acc) {
+  constexpr int TAP_BYTES = 2 * D.dilation * SOURCE_STRIDES.axis[0];
+  u32 inputs[2], weights[BAND];
+#pragma unroll
+  for (int i = 0; i < 2; i++)
+    inputs[i] = settled(shared_address(smem) + 2 * int(offset_of(SOURCE_STRIDES, subtiles[i])));
+#pragma unroll
+  for (int i = 0; i < BAND; i++) weights[i] = band_address(smem, subtiles[0].at[1], i);
+#pragma unroll 1
+  for (int t = 0; t < D.taps; t++) {
+    add_plane(smem, subtiles, inputs, weights, acc);
+#pragma unroll
+    for (u32& address : inputs) address += TAP_BYTES;
+#pragma unroll
+    for (u32& address : weights) address += H.taps * SLOTS * SLOT_BYTES;
   }
 }
 
@@ -186,8 +207,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
   const Start block = block_first_output(),
               subtiles[2] = {subtile_first_output(subtile, channel), subtile_first_output(subtile + 8, channel)};
   wait_for_last_kernel();
-  load_box<SourceBox, THREADS>(moved(pointers.source, pointers.source_offset), reinterpret_cast<In*>(smem),
-                               patch_start(block));
+  load_box<SourceBox, THREADS, LOADING_REGISTERS>(moved(pointers.source, pointers.source_offset),
+                                                  reinterpret_cast<In*>(smem), patch_start(block));
   stage_weights(pointers.other, block.at[1], reinterpret_cast<u32*>(smem + WEIGHTS_AT));
   finish_loads();
 

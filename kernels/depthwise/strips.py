@@ -16,7 +16,8 @@ from ..shared.planning import even_share, even_shares
 from .blocks import MOST_SPAN, MOST_THREADS, ConvAxis, DepthwisePlan, Shape, TileWork, shape_of, wavefronts
 
 _LONGEST_BAND = 5
-_MOST_PRODUCTS = 900
+_MOST_PRODUCTS = 900  # in the unrolled mainloop
+_FEWEST_DEEP_TAPS = 3  # in a row of a filter that has depth
 
 
 def _fragment_width(channels_last: bool) -> int:
@@ -33,16 +34,18 @@ class StripsPlan(DepthwisePlan):
     @classmethod
     def candidates(cls, problem: Problem, hardware: Hardware) -> Iterator[Self]:
         shape = shape_of(problem)
-        _, h, w = shape.axes
-        if shape.is_wgrad or not shape.suits_tensor_cores(hardware) or h.reach > MOST_SPAN:
+        d, h, w = shape.axes
+        is_deep = d.taps > 1 and w.taps >= _FEWEST_DEEP_TAPS and shape.can_use_tensor_cores(hardware)
+        if shape.is_wgrad or not (is_deep or shape.suits_tensor_cores(hardware)) or h.reach > MOST_SPAN:
             return
         step, unit = _fragment_width(shape.channels_last), 8 if shape.channels_last else 1
-        slabs = even_shares(ceil(shape.channels / unit), (2, 4, 8) if shape.channels_last else (1, 2, 4, 8))
+        units = (1, 2, 4) if is_deep else (2, 4, 8) if shape.channels_last else (1, 2, 4, 8)
+        slabs = even_shares(ceil(shape.channels / unit), units)
         heights, widths = even_shares(h.out, (1, 2, 4, 7)), even_shares(ceil(w.out / step), (1, 2, 4))
         for rows, fragments in product(sorted(heights), sorted(widths)):
             subtile = (rows, fragments * step)
             for (images, *spatial), slab in product(_block_tiles(shape, subtile), sorted(slabs)):
-                plan = cls(problem, hardware, subtile, (images, slab * unit, 1, *spatial))
+                plan = cls(problem, hardware, subtile, (images, slab * unit, *spatial))
                 is_short = plan.band <= _LONGEST_BAND and plan.products <= _MOST_PRODUCTS
                 if is_short and plan.threads <= MOST_THREADS and plan.fits():
                     yield plan
@@ -67,7 +70,7 @@ class StripsPlan(DepthwisePlan):
 
     @cached_property
     def threads(self) -> int:
-        subtiles = self.tile[0] * prod(self.tile[3:]) // prod(self.post)
+        subtiles = self.tile[0] * prod(self.tile[2:]) // prod(self.post)
         return 32 * ceil(subtiles / 16) * self.tile[1] // (8 if self.shape.channels_last else 1)
 
     @cached_property
@@ -92,7 +95,7 @@ class StripsPlan(DepthwisePlan):
 
     @property
     def products(self) -> int:
-        """How many mma instructions a warp issues."""
+        """How many mma instructions a warp issues for each depth tap."""
         return self.post[0] * self.shape.axes[1].taps * self.fragments * ceil(self.band / 2) * self.load_words
 
     @cached_property
@@ -103,7 +106,7 @@ class StripsPlan(DepthwisePlan):
         lead = self._band.start // run * run
         columns = round_up(self._band[-1] - lead + w.tile, run)
         return [
-            (replace(d, lead=d.origin), 1),
+            (replace(d, lead=d.origin), d.tile + d.reach),
             (replace(h, lead=h.origin), h.tile + h.reach) if h.tiles > 1 else (h, h.size),
             (replace(w, lead=lead), columns) if w.tiles > 1 else (w, round_up(w.size, word)),
         ]
@@ -115,22 +118,28 @@ class StripsPlan(DepthwisePlan):
 
     def _wavefronts(self, pitches: Sequence[int]) -> float:
         """How many wavefronts a warp takes to access one fragment in each of 8 subtiles."""
-        (rows, columns), (image, _, _, row, column) = self.post, pitches
-        counts = (4, self.tile[0], self.tile[3] // rows, self.tile[4] // columns)
-        steps = (self._fragment_columns // 4 * column, image, rows * row, columns * column)
+        (rows, columns), (image, _, plane, row, column) = self.post, pitches
+        counts = (4, self.tile[2], self.tile[0], self.tile[3] // rows, self.tile[4] // columns)
+        steps = (self._fragment_columns // 4 * column, plane, image, rows * row, columns * column)
         digits = tuple((count, 2 * step % 4096) for count, step in zip(counts, steps, strict=True))
         return wavefronts(4 * self.load_words, digits)
 
     def _pitches(self, extents: Sequence[int]) -> tuple[int, ...]:
-        """Images, or else rows, are padded so that a warp's subtiles have the fewest bank conflicts."""
-        images, slab, _, rows, columns = extents
-        pads = range(0, 64, 8)
+        """Planes, or else images, or else rows, are padded so that a warp's subtiles have the fewest bank conflicts."""
+        return min((self._padded_pitches(extents, pad) for pad in range(0, 64, 8)), key=self._wavefronts)
+
+    def _padded_pitches(self, extents: Sequence[int], pad: int) -> tuple[int, ...]:
+        images, slab, depth, rows, columns = extents
+        pads_planes = self.tile[2] > 1
         if not self.shape.channels_last:
-            plane = rows * columns
-            return min(((round_up(slab * plane, 8) + pad, plane, 0, columns, 1) for pad in pads), key=self._wavefronts)
+            plane = round_up(rows * columns, 8) + pad if pads_planes else rows * columns
+            image = round_up(slab * depth * plane, 8) + pad * (not pads_planes)
+            return image, depth * plane, plane * (depth > 1), columns, 1
+        pads_images = not pads_planes and images > 1
         pixel = slab + 8 * (slab % 32 == 0)
-        padded = ((columns * pixel + pad * (images == 1), pad * (images > 1)) for pad in pads)
-        return min(((rows * row + rest, 1, 0, row, pixel) for row, rest in padded), key=self._wavefronts)
+        row = columns * pixel + pad * (not pads_planes and not pads_images)
+        plane = rows * row + pad * pads_planes
+        return depth * plane + pad * pads_images, 1, plane * (depth > 1), row, pixel
 
     @cached_property
     def source_strides(self) -> tuple[int, ...]:
@@ -154,8 +163,8 @@ class StripsPlan(DepthwisePlan):
     @property
     def shared_bytes(self) -> int:
         outputs = self.shape.out_bytes * self.tile[0] * self.out_strides[0]
-        _, h, w = self.shape.axes
-        slots = self.tile[1] * h.taps * (w.reach + 1 + self._fragment_columns // 4)
+        d, h, w = self.shape.axes
+        slots = self.tile[1] * d.taps * h.taps * (w.reach + 1 + self._fragment_columns // 4)
         return max(outputs, self._weights_at + 4 * slots)
 
     @property
@@ -163,6 +172,7 @@ class StripsPlan(DepthwisePlan):
         rows = self.post[0]
         bands = min(rows, self.shape.axes[1].taps) * self.band
         words = 4 * rows * self.fragments + bands + 2 * min(3, self.read_fragments)
+        words += 6 * (self.shape.axes[0].taps > 1)  # a loop holds every accumulator from its start to its end
         return round_up(self.load_words * words + (24 if self.shape.channels_last else 36), 8)
 
     def headers(self) -> dict[str, str]:
@@ -172,27 +182,34 @@ class StripsPlan(DepthwisePlan):
 
     def tile_work(self) -> TileWork:
         warps, load_words = self.threads // 32, self.load_words
-        loads, stores = 2 * self.read_rows * self.read_fragments, 2 * self.post[0] * self.fragments
-        weights = self.axes[1].taps * self.band
-        instructions = self.products + loads * (3 + load_words) + weights + stores * (2 + load_words) + 200
+        d, h, _ = self.axes
+        loads, stores = 2 * d.taps * self.read_rows * self.read_fragments, 2 * self.post[0] * self.fragments
+        weights, products = d.taps * h.taps * self.band, d.taps * self.products
+        instructions = products + loads * (3 + load_words) + weights + stores * (2 + load_words) + 200
         shared = loads * self._wavefronts(self.source_strides) + stores * self._wavefronts(self.out_strides)
         shared += weights * load_words
         copied = (prod(self.source_extents) + 2 * prod(self.tile)) / 64
-        mma_clocks = warps * self.products * self.costs.strip_mma_clocks
+        mma_clocks = warps * products * self.costs.strip_mma_clocks
         source_bytes, wait_clocks = 2 * prod(self.source_extents), self.costs.latency_clocks
         return TileWork(warps * instructions, warps * shared + copied, mma_clocks, source_bytes, wait_clocks)
 
     def with_overheads(self, clocks: float, work: TileWork) -> float:
-        return clocks * self.costs.strip_slowdown + work.instructions / ceil(self.threads / 32) * self.costs.code_clocks
+        code = work.instructions / ceil(self.threads / 32) / self.axes[0].taps
+        return clocks * self.costs.strip_slowdown + code * self.costs.code_clocks
 
 
-def _block_tiles(shape: Shape, subtile: tuple[int, int]) -> list[tuple[int, int, int]]:
-    """The images, rows and columns of the tiles that are worth trying for a subtile."""
-    (_, h, w), (rows, columns), found = shape.axes, subtile, set()
+def _block_tiles(shape: Shape, subtile: tuple[int, int]) -> list[tuple[int, int, int, int]]:
+    """The images, planes, rows and columns of the tiles that are worth trying for a subtile."""
+    (d, h, w), (rows, columns), found = shape.axes, subtile, set()
     subtiles_h, subtiles_w = ceil(h.out / rows), ceil(w.out / columns)
-    for subtiles, widest in product((16, 32, 64), (32, 64) if shape.channels_last else (128,)):
+    if d.taps == 1:
+        limits = product((16, 32, 64), (1,), (32, 64) if shape.channels_last else (128,))
+    else:  # tiles that are nearer to cubes have less halo
+        limits = product((32, 64, 128), even_shares(d.out, (4, 8)), (8, 16) if shape.channels_last else (32, 64))
+    for in_tile, depth, widest in limits:
+        subtiles = in_tile // depth
         across = even_share(subtiles_w, subtiles if subtiles_h == 1 else min(subtiles, widest // columns))
         down = even_share(subtiles_h, subtiles // across)
         images = even_share(shape.problem.n, subtiles // (down * across))
-        found.add((images, down * rows, across * columns))
+        found.add((images, depth, down * rows, across * columns))
     return sorted(found)

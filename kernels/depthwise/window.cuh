@@ -12,7 +12,8 @@ constexpr int CHUNKS_H = ceil_div(H.taps, CHUNK_H), CHUNKS_W = ceil_div(W.taps, 
 static_assert(H.tile % ROWS == 0 && W.tile % COLUMNS == 0 && SLAB % VECTOR == 0, "threads must divide the tile");
 static_assert(THREADS == TILE_IMAGES * THREADS_C * D.tile * THREADS_H * THREADS_W, "threads must cover the tile once");
 static_assert(CHANNELS_LAST ? SOURCE_RUN * OUT_RUN == 1 : VECTOR == 1, "vectors must lie along the innermost axis");
-static_assert(CHANNELS % VECTOR == 0 && COLUMNS % OUT_RUN == 0 && W.out % OUT_RUN == 0, "vectors must be whole");
+static_assert(CHANNELS % VECTOR == 0 && COLUMNS % OUT_RUN == 0 && (W.out % OUT_RUN == 0 || (STAGES_OUT && W.tiles > 1)),
+              "vectors must be whole");
 static_assert(SOURCE_RUN * VECTOR * sizeof(In) <= 16, "a load takes at most 16 bytes");
 static_assert(MULTIPLIER == 1 || (VECTOR == 1 && !STAGED),
               "a channel multiplier needs scalar loads from global memory");

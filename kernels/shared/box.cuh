@@ -49,36 +49,60 @@ template <class Of, class T> INLINE T* corner_of(T* tensor, const Start& start) 
   return tensor;
 }
 
-// Calls `visit(global, shared, exists)` for each run. The threads cover the sides after SPREAD and as many layers of
-// SPREAD as they can, so that a thread's runs lie at constant distances from its first.
+// The runs of a box that one thread moves. The threads cover the sides after SPREAD and as many layers of SPREAD as
+// they can, so that a thread's OUTER × STEPS runs lie at constant distances from its first.
+template <class Of, int THREADS> struct ThreadRuns {
+  static constexpr int SPREAD = Of::box().spread(THREADS), ALL_LAYERS = Of::box().count(SPREAD);
+  static constexpr int INNER = Of::box().count(SPREAD + 1, 5), OUTER = Of::box().count(0, SPREAD);
+  static constexpr int STEPS = ceil_div(ALL_LAYERS, THREADS / INNER), LAYERS = ceil_div(ALL_LAYERS, STEPS);
+  u32 layer;
+  Spot inner, first;
+
+  INLINE ThreadRuns(const Start& start) : layer(threadIdx.x / INNER) {
+    constexpr Box box = Of::box();
+    inner = Spot{0, 0, true}.moved_by<SPREAD + 1, 5>(box, start, threadIdx.x % INNER);
+    first = inner.moved_by<SPREAD, SPREAD + 1>(box, start, layer);
+  }
+
+  static INLINE bool is_idle() { return threadIdx.x >= LAYERS * INNER; }
+  INLINE bool has_step(int j) const { return (j + 1) * LAYERS <= ALL_LAYERS || layer + j * LAYERS < ALL_LAYERS; }
+
+  // The offsets of run (i, j) count from `first`.
+  INLINE Spot spot(const Start& start, int i, int j) const {
+    constexpr Box box = Of::box();
+    constexpr Side side = box.sides[SPREAD];
+    constexpr int STEP = LAYERS * (SPREAD == 4 ? box.run : 1);
+    const int at = start.at[side.axis] * side.scale + layer * (STEP / LAYERS);
+    const Spot along{j * STEP * side.stride, j * STEP * side.pitch, inner.exists && u32(at + j * STEP) < side.size};
+    return along.moved_by<0, SPREAD>(box, start, i);
+  }
+};
+
+// Calls `visit(global, shared, exists)` for each run.
 template <class Of, int THREADS, class T, class Visit>
 INLINE void for_each_run(T* tensor, const Start& start, Visit visit) {
-  constexpr Box box = Of::box();
-  constexpr int SPREAD = box.spread(THREADS), INNER = box.count(SPREAD + 1, 5), OUTER = box.count(0, SPREAD);
-  constexpr int STEPS = ceil_div(box.count(SPREAD), THREADS / INNER), LAYERS = ceil_div(box.count(SPREAD), STEPS);
-  if (threadIdx.x >= LAYERS * INNER) return;
-  const u32 layer = threadIdx.x / INNER;
-  const Spot inner = Spot{0, 0, true}.moved_by<SPREAD + 1, 5>(box, start, threadIdx.x % INNER);
-  const Spot first = inner.moved_by<SPREAD, SPREAD + 1>(box, start, layer);
-  T* mine = settled(corner_of<Of>(tensor, start) + first.global);
-  constexpr Side side = box.sides[SPREAD];
-  constexpr int STEP = LAYERS * (SPREAD == 4 ? box.run : 1);
-  const int at = start.at[side.axis] * side.scale + layer * (STEP / LAYERS);
+  using Runs = ThreadRuns<Of, THREADS>;
+  constexpr int OUTER = Runs::OUTER, STEPS = Runs::STEPS;
+  if (Runs::is_idle()) return;
+  const Runs runs(start);
+  T* mine = settled(corner_of<Of>(tensor, start) + runs.first.global);
 #pragma unroll(OUTER* STEPS <= 36 ? OUTER : ceil_div(8, STEPS))
   for (int i = 0; i < OUTER; i++)
 #pragma unroll(STEPS <= 36 ? STEPS : 8)
     for (int j = 0; j < STEPS; j++) {
-      if ((j + 1) * LAYERS > box.count(SPREAD) && layer + j * LAYERS >= box.count(SPREAD)) break;
-      const Spot along{j * STEP * side.stride, j * STEP * side.pitch, inner.exists && u32(at + j * STEP) < side.size};
-      const Spot spot = along.moved_by<0, SPREAD>(box, start, i);
-      visit(mine + spot.global, first.shared + spot.shared, spot.exists);
+      if (!runs.has_step(j)) break;
+      const Spot spot = runs.spot(start, i, j);
+      visit(mine + spot.global, runs.first.shared + spot.shared, spot.exists);
     }
 }
+
+// The least share of `count` that needs no more shares than `most` does.
+__device__ constexpr int even_share(int count, int most) { return ceil_div(count, ceil_div(count, most)); }
 
 // The threads share COUNT items. Each reads AT_ONCE before it writes any, so that their loads are in flight together.
 // Spare threads repeat the last item: behind a branch, the compiler would make each load wait for the one before.
 template <int COUNT, int THREADS, int AT_ONCE, class Read, class Write> INLINE void in_batches(Read read, Write write) {
-  constexpr int EACH = ceil_div(COUNT, THREADS), BATCH = ceil_div(EACH, ceil_div(EACH, AT_ONCE));
+  constexpr int EACH = ceil_div(COUNT, THREADS), BATCH = even_share(EACH, AT_ONCE);
 #pragma unroll 1
   for (int first = 0; first < COUNT; first += BATCH * THREADS) {
     const auto index = [&](int i) { return min(first + i * THREADS + int(threadIdx.x), COUNT - 1); };
@@ -90,20 +114,67 @@ template <int COUNT, int THREADS, int AT_ONCE, class Read, class Write> INLINE v
   }
 }
 
-// Writes zeros for what lies outside the tensor. The caller commits the copies, and waits for them.
-template <class Of, int THREADS, class T> INLINE void load_box(const T* tensor, T* shared, const Start& start) {
-  constexpr Box box = Of::box();
-  if constexpr (box.run * sizeof(T) >= 4) {
+// Gives zero unless `exists`. This is PTX so that a series of them has no branches, and stays in order.
+INLINE u32 load_half_if(bool exists, const void* from) {
+  u32 bits = 0;
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u16 %0, [%1];}"
+               : "+r"(bits)
+               : "l"(from), "r"(int(exists))
+               : "memory");
+  return bits;
+}
+
+// Runs of 2 bytes are too small for cp.async. A thread loads up to AT_ONCE of them before it stores any.
+template <class Of, int THREADS, int AT_ONCE>
+INLINE void load_halves(const u16* tensor, u16* shared, const Start& start) {
+  using Runs = ThreadRuns<Of, THREADS>;
+  constexpr int OUTER = Runs::OUTER, STEPS = Runs::STEPS;
+  constexpr int BATCH_STEPS = even_share(STEPS, AT_ONCE), BATCH_OUTER = even_share(OUTER, AT_ONCE / BATCH_STEPS);
+  if (Runs::is_idle()) return;
+  const Runs runs(start);
+  tensor = settled(corner_of<Of>(tensor, start) + runs.first.global);
+  shared += runs.first.shared;
+#pragma unroll(OUTER* STEPS <= 2 * AT_ONCE ? OUTER : 1)
+  for (int i = 0; i < OUTER; i += BATCH_OUTER)
+#pragma unroll(STEPS <= 2 * AT_ONCE ? STEPS : 1)
+    for (int j = 0; j < STEPS; j += BATCH_STEPS) {
+      // Within a batch, only the first run of each i needs its address worked out.
+      const auto for_each_in_batch = [&](auto visit) {
+#pragma unroll
+        for (int a = 0; a < BATCH_OUTER; a++) {
+          const Spot first = runs.spot(start, i + a, j);
+          const u16* from = settled(tensor + first.global);
+#pragma unroll
+          for (int b = 0; b < BATCH_STEPS; b++) {
+            const Spot step = runs.spot(start, 0, b);
+            const bool is_in_box = (OUTER % BATCH_OUTER == 0 || i + a < OUTER) && runs.has_step(j + b);
+            visit(a * BATCH_STEPS + b, from + step.global, first.shared + step.shared, is_in_box,
+                  runs.spot(start, i + a, j + b).exists);
+          }
+        }
+      };
+      u32 values[BATCH_OUTER * BATCH_STEPS];
+      for_each_in_batch([&](int k, const u16* from, int, bool is_in_box, bool exists) {
+        values[k] = load_half_if(is_in_box && exists, from);
+      });
+      for_each_in_batch([&](int k, const u16*, int to, bool is_in_box, bool) {
+        if (is_in_box) shared[to] = values[k];
+      });
+    }
+}
+
+// Writes zeros for what lies outside the tensor. The caller commits the copies, and waits for them. Runs of 2 bytes
+// pass through registers, of which the caller can spare SPARE_REGISTERS.
+template <class Of, int THREADS, int SPARE_REGISTERS = 16, class T>
+INLINE void load_box(const T* tensor, T* shared, const Start& start) {
+  if constexpr (Of::box().run * sizeof(T) >= 4) {
     for_each_run<Of, THREADS>(tensor, start, [&](const T* from, int to, bool exists) {
       copy_async<Of::box().run * sizeof(T)>(shared_address(shared) + to * int(sizeof(T)), from, exists);
     });
-  } else {  // too small for cp.async
-    constexpr int COUNT = box.count(0, 5);
-    tensor = corner_of<Of>(tensor, start);
-    const auto spot = [&](int index) { return Spot{0, 0, true}.moved_by<0, 5>(box, start, index); };
-    in_batches<COUNT, THREADS, 16>(
-        [&](int index) { return load_if<T, 1>(spot(index).exists, tensor + spot(index).global); },
-        [&](int index, Vector<T, 1> value) { shared[spot(index).shared] = value.at[0]; });
+  } else {
+    static_assert(sizeof(T) == 2, "an element must have at least 2 bytes");
+    load_halves<Of, THREADS, SPARE_REGISTERS>(reinterpret_cast<const u16*>(tensor), reinterpret_cast<u16*>(shared),
+                                              start);
   }
 }
 

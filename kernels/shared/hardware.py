@@ -85,38 +85,43 @@ class StemCosts:
 
 @dataclass(frozen=True, slots=True)
 class GroupedCosts:
-    memory_factor: float = 1.021935
-    fetch_rate: float = 120
-    segment_clocks: float = 0.17  # for each run of neighbouring bytes
-    latency_clocks: float = 1400
-    mma_clocks: float = 0.99
+    memory_factor: float = 0.95
+    fetch_rate: float = 89.2
+    segment_clocks: float = 0.278  # for each run of neighbouring bytes
+    latency_clocks: float = 1470
+    mma_clocks: float = 0.581
     conversion_clocks: float = 0.25  # for an instruction that rounds or splits a 32-bit input
-    lone_mma_clocks: float = 12  # when no other warp hides its latency
-    shared_clocks: float = 1.1
-    reducer_rate: float = 930
+    lone_mma_clocks: float = 13  # when no other warp hides its latency
+    shared_clocks: float = 1.09
+    reducer_rate: float = 939
+    gather_clocks: float = 2.36  # for a warp to read one element each
+    lone_gather_clocks: float = 35.3
+    tail_share: float = 0.585  # of the last tiles' work, which nothing overlaps
+    launch_clocks: float = 2370  # of a copy
 
 
 @dataclass(frozen=True, slots=True)
 class DepthwiseCosts:
-    memory_factor: float = 1.277419
-    fetch_rate: float = 47
-    halo_share: float = 0.037  # of the bytes that are read twice, which cost as much as any
-    segment_clocks: float = 0.28  # for each run of neighbouring bytes
-    latency_clocks: float = 1300
-    in_place_latency_clocks: float = 280  # for each row that is read from global memory
-    issue_clocks: float = 0.25  # for an instruction of a warp
-    lone_issue_clocks: float = 1.5  # when nothing hides its latency
-    shared_clocks: float = 0.75
-    access_clocks: float = 5.3  # for a warp to copy one run of a box
-    scatter_clocks: float = 2.9
-    in_place_slowdown: float = 2.1
-    code_clocks: float = 2.2  # for each instruction, the first time that it is fetched
-    band_slowdown: float = 1.2
-    strip_slowdown: float = 1.1
-    mma_clocks: float = 2.7
-    strip_mma_clocks: float = 1.9
-    leaving_clocks: float = 5.9  # for each accumulator that a warp of wgrad stores
-    reducer_rate: float = 280
+    memory_factor: float = 0.914
+    fetch_rate: float = 46.9
+    halo_share: float = 0.0364  # of the bytes that are read twice, which cost as much as any
+    segment_clocks: float = 0.288  # for each run of neighbouring bytes
+    latency_clocks: float = 2260
+    in_place_latency_clocks: float = 300  # for each row that is read from global memory
+    issue_clocks: float = 0.243  # for an instruction of a warp
+    lone_issue_clocks: float = 1.43  # when nothing hides its latency
+    shared_clocks: float = 0.834
+    access_clocks: float = 5.12  # for a warp to copy one run of a box
+    scatter_clocks: float = 2.84
+    in_place_slowdown: float = 1.98
+    code_clocks: float = 2.05  # for each instruction, the first time that it is fetched
+    band_slowdown: float = 1.14
+    strip_slowdown: float = 1.07
+    slide_slowdown: float = 1.13
+    mma_clocks: float = 2.62
+    strip_mma_clocks: float = 1.26
+    leaving_clocks: float = 5.73  # for each accumulator that a warp of wgrad stores
+    reducer_rate: float = 300
 
 
 @dataclass(frozen=True, slots=True)
