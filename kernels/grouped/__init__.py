@@ -24,13 +24,14 @@ def _refusal(problem: Problem, target: Target) -> str | None:
         return f"needs {limit}; direct takes this problem"
     if need := unmet_tensor_core_need(problem, target, splits_fp32=True):
         return f"needs {need}; simt takes this problem"
-    if gemm_of(problem).has_oversized_copy:
-        return "needs too large a copy of its input; simt takes this problem"
     if problem.dtype not in FORMATS:
         return f"needs inputs of one of {', '.join(FORMATS)} (got {problem.dtype}); mma takes this problem"
     return None
 
 
 _TOO_LARGE = "needs its filters and a patch to fit in shared memory; mma or simt takes this problem"
-FAMILY = Family((ForwardPlan, WgradPlan), _refusal, _TOO_LARGE, QUICK_CONFIGS, most_configs=24)
+_ALWAYS_TRIED = ({"gather": False}, {"gather": True})
+FAMILY = Family(
+    (ForwardPlan, WgradPlan), _refusal, _TOO_LARGE, QUICK_CONFIGS, most_configs=24, always_tried=_ALWAYS_TRIED
+)
 configs, build, bind = FAMILY.configs, FAMILY.build, FAMILY.bind

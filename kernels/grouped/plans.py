@@ -1,7 +1,7 @@
 """Plans grouped.cu, for fprop and dgrad, and wgrad.cu. Each of those files defines the terms of its plan."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from math import ceil, gcd, prod
@@ -15,10 +15,11 @@ from ..shared.hardware import Hardware
 from ..shared.planning import Arguments, DeviceFunction, Outputs, even_share
 from ..shared.split_k import WgradReducer
 from ..shared.structs import Pointer, Struct
-from .tiles import GroupedPlan, TileWork, gemm_of, group_sides, tiles_for, vectors_used
+from .tiles import GroupedPlan, TileWork, gemm_of, group_sides, tiles_for, vectors_used, ways_to_gather
 
 _LONGEST_CODE = 1200  # in mma instructions
 _MOST_WARP_TAPS = 9
+_SHORTEST_PIPELINED_STRIP = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +38,9 @@ class FilterPointers(Struct):
 
 @dataclass(frozen=True)
 class ForwardPlan(GroupedPlan):
+    teams: int = 1
+    stages: int = 1  # with more, a block takes several tiles
+
     ops = ("fprop", "dgrad")
     source = Path(__file__).with_name("grouped.cu")
     function = "grouped_gather"
@@ -46,22 +50,34 @@ class ForwardPlan(GroupedPlan):
     def candidates(cls, problem: Problem, hardware: Hardware) -> Iterable[Self]:
         widths = (8, 32, 64) if ELEMENTS[problem.dtype].bytes == 2 else (8, 16, 32)
         slabs = sorted({min(slab, round_up(gemm_of(problem).columns, 8)) for slab in widths})
-        plans = (cls(problem, hardware, *tile, slab) for tile, slab in product(tiles_for(problem), slabs))
-        return filter(cls.fits, plans)
+        for tile, slab, gather in product(tiles_for(problem), slabs, ways_to_gather(problem)):
+            plan = cls(problem, hardware, *tile, slab, gather=gather)
+            yield from filter(cls.fits, [plan, *plan._pipelined()])
+
+    def _pipelined(self) -> Iterator[Self]:
+        """A gather waits for its loads, so stages would not overlap them with anything."""
+        if self.gather or self.strip < min(_SHORTEST_PIPELINED_STRIP, self.gemm.axes[1].rows):
+            return
+        for columns in (16, 32):
+            for stages in (2, 3) if self.slab % columns == 0 else ():
+                plan = replace(self, teams=self.slab // columns, stages=stages)
+                if plan.tiles > (stages - 1) * plan.splits:
+                    yield plan
 
     def fits(self) -> bool:
         d, h, _ = self.gemm.axes
         steps = self.k_steps // d.taps if self.element_bytes == 2 else h.taps * self.format.products
-        unrolled = steps * self.strip * self.slab // 8
+        unrolled = steps * self.strip * self.warp_columns // 8
         return super().fits() and unrolled <= _LONGEST_CODE
 
     def tile_work(self, fetched_bytes: int) -> TileWork:
-        steps, fetched = self.warps * self.k_steps, fetched_bytes + self.slab_filter_bytes
+        block_tiles = ceil(self.tiles / self.splits)
+        steps, fetched = self.warps // self.teams * self.k_steps, fetched_bytes + self.slab_filter_bytes / block_tiles
         fragments = self.strip_reads / self.gemm.axes[1].taps * self.slab / self.unit[0]  # for each step
         wavefronts = steps * (2 * self.element_bytes * fragments + self.format.parts * self.slab / 4)
         wavefronts += (fetched + self.element_bytes * prod(self.tile) * self.slab) / 64
-        waits = self.costs.latency_clocks + fetched / self.costs.fetch_rate
-        return TileWork(steps * self.strip * self.slab // 8, steps * fragments, wavefronts, fetched, waits)
+        waits = (self.costs.latency_clocks + fetched / self.costs.fetch_rate) / self.stages**2
+        return TileWork(steps * self.strip * self.slab // 8, steps * fragments, wavefronts, fetched, waits, block_tiles)
 
     @property
     def preparing(self) -> Sequence[DeviceFunction]:
@@ -69,16 +85,21 @@ class ForwardPlan(GroupedPlan):
 
     @property
     def warps(self) -> int:
-        return ceil(self.subtiles / 16)
+        return ceil(self.subtiles / 16) * self.teams
+
+    @property
+    def warp_columns(self) -> int:
+        return self.slab // self.teams
 
     @property
     def registers(self) -> int:
         filters = self.gemm.axes[1].taps * self.unit[0] // 4
-        return round_up(self.strip * self.slab // 2 + self.format.parts * (filters + 12) + 32, 8)
+        pipeline = (self.stages > 1) * (24 + min(40, 2 * self.k_steps))
+        return round_up(self.strip * self.warp_columns // 2 + self.format.parts * (filters + 12) + 32 + pipeline, 8)
 
     @cached_property
     def unit(self) -> tuple[int, int]:
-        columns = max(8, gcd(group_sides(self.problem)[1], self.slab, 32))
+        columns = max(8, gcd(group_sides(self.problem)[1], self.warp_columns, 32))
         return columns, vectors_used(self.problem, columns)
 
     @property
@@ -91,19 +112,32 @@ class ForwardPlan(GroupedPlan):
         return self.slab * self.k_steps * 32 * self.format.parts
 
     @property
+    def stores_directly(self) -> bool:
+        """Whether a warp stores whole sectors from its registers, and has too few columns to gain from staging."""
+        is_paired = ELEMENTS[self.problem.out_dtype].bytes == 2 and self.problem.channels_last and self.gemm.run >= 4
+        return is_paired and self.warp_columns in (16, 32)
+
+    @property
     def shared_bytes(self) -> int:
-        staging = self.warps * (2048 + 2048 // ELEMENTS[self.problem.out_dtype].bytes)
-        return max(self.patch_bytes + self.slab_filter_bytes, staging)
+        staging = (not self.stores_directly) * self.warps * (2048 + 2048 // ELEMENTS[self.problem.out_dtype].bytes)
+        operands = self.stages * self.patch_bytes + self.slab_filter_bytes
+        return operands + staging if self.stages > 1 else max(operands, staging)
+
+    @cached_property
+    def splits(self) -> int:
+        """How many blocks divide the tiles of one slab and phase. With a pipeline, they fill the GPU once."""
+        wanted = self.hardware.sm_count * self.blocks_per_sm // (self.slabs * self.gemm.phases)
+        return even_share(self.tiles, wanted) if self.stages > 1 else self.tiles
 
     @property
     def grid(self) -> int:
-        return self.tiles * self.gemm.phases * self.slabs
+        return self.splits * self.gemm.phases * self.slabs
 
     def headers(self) -> dict[str, str]:
         channels, each = group_sides(self.problem)
-        values = {"mmas_n": self.unit[0] // 8, "vectors": self.unit[1], "filters_at": self.patch_bytes}
-        values["is_even"] = self.slab % each == 0 and self.slab // each * channels % 8 == 0
-        return self.headers_with(values, {})
+        values = {"mmas_n": self.unit[0] // 8, "vectors": self.unit[1], "patch_bytes": self.patch_bytes}
+        values["is_even"] = self.warp_columns % each == 0 and self.warp_columns // each * channels % 8 == 0
+        return self.headers_with(values | self.values_of("teams", "stores_directly"), {})
 
     def arguments(self, operands: Operands) -> Arguments:
         return [Pointers.pointing_to(operands)]
@@ -163,8 +197,12 @@ class WgradPlan(GroupedPlan):
     def candidates(cls, problem: Problem, hardware: Hardware) -> Iterable[Self]:
         columns, (d, _, w) = gemm_of(problem).columns, gemm_of(problem).axes
         slabs = sorted({min(slab, round_up(columns, 16)) for slab in (16, 32, 64)})
-        each = product(tiles_for(problem), slabs, sorted({1, min(d.taps * w.taps, 3)}), (2, 3, 4), (1, 2))
-        plans = (cls(problem, hardware, *tile, *rest) for tile, *rest in each)
+        teams = sorted({1, min(d.taps * w.taps, 3)})
+        plans = (
+            cls(problem, hardware, *tile, *rest, gather=gather)
+            for gather in ways_to_gather(problem)
+            for tile, *rest in product(tiles_for(problem), slabs, teams, (2,) if gather else (2, 3, 4), (1, 2))
+        )
         return (plan for plan in plans if plan.together <= plan.blocks_per_sm and plan.fits())
 
     def tile_work(self, fetched_bytes: int) -> TileWork:
@@ -227,7 +265,7 @@ class WgradPlan(GroupedPlan):
         return self.slabs * self.chunks * self.splits
 
     def headers(self) -> dict[str, str]:
-        values = self.values_of("stages", "stage_bytes", "splits", "warp_taps")
+        values = self.values_of("stage_bytes", "warp_taps")
         values |= {"pairs": self.unit[1] // 2, "gradient_at": self.patch_bytes}
         values["in_pairs"] = self.problem.channels_last and group_sides(self.problem)[0] % 2 == 0
         gradient = self.gemm.gradient, self._gradient, self.pitches_of(self._gradient)

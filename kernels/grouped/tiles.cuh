@@ -35,8 +35,34 @@ INLINE Place subtile_top(u32 subtile) {
   return {int(subtile / (STRIPS * TILE_W)), {0, int(subtile / TILE_W % STRIPS * STRIP), int(subtile % TILE_W)}};
 }
 
-INLINE Start start_of(const Place& place, int channel) {
-  return {{place.n, channel, place.at[0], place.at[1], place.at[2]}};
+// Copies a box to shared memory. With GATHER, the tensor may have any layout and alignment: the box counts channels in
+// runs of 16 bytes, and a thread reads the channels of a run one by one while its neighbours read the next pixels.
+template <class Of> INLINE void load_pixels(const In* tensor, char* shared, const Place& first, int channel) {
+  constexpr int RUN = 16 / IN_BYTES;
+  const Start start{{first.n, GATHER ? channel / RUN : channel, first.at[0], first.at[1], first.at[2]}};
+  In* to = reinterpret_cast<In*>(shared);
+  if constexpr (GATHER) {
+    constexpr Box box = Of::box();
+    constexpr int PIXELS = box.count(2, 5), RUNS = box.count(1);
+    constexpr i64 STRIDE = box.sides[1].stride / RUN;
+    const auto spot = [&](int index) { return Spot{0, 0, true}.moved_by<0, 5>(box, start, index); };
+    tensor = corner_of<Of>(tensor, start);
+    const auto read = [&](u32 index) {
+      const Spot from = spot(index);
+      const int left = Of::CHANNELS - channel - index / PIXELS % RUNS * RUN;
+      Vector<In, RUN> run;
+#pragma unroll
+      for (int i = 0; i < RUN; i++) {
+        const bool exists = from.exists && (Of::CHANNELS % RUN == 0 || i < left);
+        run.at[i] = load_if<In, 1>(exists, tensor + from.global + i * STRIDE).at[0];
+      }
+      return run;
+    };
+    in_batches<box.count(0, 5), THREADS, 48 / RUN>(
+        read, [&](int index, const Vector<In, RUN>& run) { store_whole(to + spot(index).shared, run); });
+  } else {
+    load_box<Of, THREADS>(tensor, to, start);
+  }
 }
 
 // The offset in bytes from the start of the patch to the first tap of a subtile's top pixel.

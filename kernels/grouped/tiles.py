@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import product
 from math import ceil, prod
@@ -34,9 +34,16 @@ FORMATS = {"fp16": Format(1, 1, 0), "bf16": Format(1, 1, 0), "tf32": Format(2, 2
 
 
 @lru_cache(maxsize=256)
-def gemm_of(problem: Problem, tile_width: int = 0) -> Gemm:
+def gemm_of(problem: Problem, tile_width: int = 0, gather: bool = False) -> Gemm:
     """The GEMM of all the groups side by side, as if they were one."""
-    return Gemm(replace(problem, groups=1), problem.dtype, tile_width=tile_width)
+    return Gemm(replace(problem, groups=1), problem.dtype, tile_width=tile_width, is_gathered=gather)
+
+
+def ways_to_gather(problem: Problem) -> Sequence[bool]:
+    """Gathering is an alternative to a copy."""
+    gemm = gemm_of(problem)
+    is_copied = gemm.source.is_copied or (problem.op == "wgrad" and gemm.gradient.is_copied)
+    return [False] * (not gemm.has_oversized_copy) + [True] * is_copied
 
 
 def group_sides(problem: Problem) -> tuple[int, int]:
@@ -86,6 +93,7 @@ class GroupedPlan(GemmPlan, OccupancyPlan):
     tile: Sequence[int]  # images, rows and columns of pixels
     strip: int  # the height of a subtile
     slab: int  # a block's columns
+    gather: bool = field(default=False, kw_only=True)  # the inputs are read in place, whatever their layout
 
     @property
     @abstractmethod
@@ -101,7 +109,7 @@ class GroupedPlan(GemmPlan, OccupancyPlan):
 
     @cached_property
     def gemm(self) -> Gemm:
-        return gemm_of(self.problem, self.tile[2])
+        return gemm_of(self.problem, self.tile[2], self.gather)
 
     @property
     def format(self) -> Format:
@@ -117,7 +125,7 @@ class GroupedPlan(GemmPlan, OccupancyPlan):
 
     @property
     def kind(self) -> Hashable:
-        return self.strip, self.slab
+        return self.strip, self.slab, self.gather
 
     def fits(self) -> bool:
         h = self.gemm.axes[1]
@@ -135,15 +143,25 @@ class GroupedPlan(GemmPlan, OccupancyPlan):
         blocks = ceil(self.grid / hardware.sm_count)
         products, conversions = work.steps * self.format.products, work.fragments * self.format.conversions
         multiply = products * costs.mma_clocks + conversions * costs.conversion_clocks
-        busy = overlapped(multiply, work.wavefronts * costs.shared_clocks)
+        gathers = self.gather * work.fetched_bytes / self.element_bytes / 32 * self._sectors_per_gather
+        busy = overlapped(multiply, work.wavefronts * costs.shared_clocks) + gathers * costs.gather_clocks
         segments = pixels * 2 * (self.slabs > 1) * (1 + 4 * (self.slab * self.element_bytes < 64))
         sm_memory_rate = costs.memory_factor * hardware.memory_rate / hardware.sm_count
         memory = self.problem.bytes / (self.grid * work.block_tiles) / sm_memory_rate + segments * costs.segment_clocks
         resident = min(blocks, self.blocks_per_sm)
         alone = work.wait_clocks + max(busy, products / self.warps * costs.lone_mma_clocks)
+        alone += gathers / self.warps * costs.lone_gather_clocks
         each = overlapped(busy, memory, work.fetched_bytes / costs.fetch_rate, alone / resident)
-        total = blocks * work.block_tiles * each + costs.latency_clocks + min(busy, memory) * resident / 2
-        return total + work.reducer_clocks
+        total = (
+            blocks * work.block_tiles * each + costs.latency_clocks + min(busy, memory) * resident * costs.tail_share
+        )
+        copied = sum(each.workspace_bytes for each in self.before)
+        return total + work.reducer_clocks + (copied and 2 * copied / hardware.memory_rate + costs.launch_clocks)
+
+    @property
+    def _sectors_per_gather(self) -> float:
+        """How much more a gather fetches than it uses, as a short row of a plane fills only part of its sectors."""
+        return 1 + (self.tile[2] < self.gemm.axes[2].rows) * 32 / (self.tile[2] * self.element_bytes)
 
     @property
     def subtiles(self) -> int:
@@ -210,14 +228,21 @@ class GroupedPlan(GemmPlan, OccupancyPlan):
         own |= dict(zip(("group_channels", "group_columns"), group_sides(problem), strict=True))
         own |= {f"taps_{name}": axis.taps for name, axis in zip("dhw", gemm.axes, strict=True)}
         own |= self.values_of("strip", "slab", "slabs", "tiles", "warps", "blocks_per_sm", "shared_bytes")
+        own |= self.values_of("gather", "stages", "splits")
         own["parts"] = self.format.parts
         boxes = {"Patch": (gemm.source, self.patch, self.patch_pitches), **boxes}
         macros = {f"{name.upper()}_STRIDES": Strides.of(box[2]).constant() for name, box in boxes.items()}
         macros |= {"GEMM": gemm.shape.constant(), "FILTERS": Gemm(problem, problem.dtype).filters.constant()}
-        texts = (_box(*box).text(name) for name, box in boxes.items())
+        texts = (_box_text(name, *box, self.gather) for name, box in boxes.items())
         return {"constants.cuh": constants(own | dict(values), macros) + "".join(texts), **types_header(problem)}
 
 
-def _box(rows: Rows, extents: Sequence[int], pitches: tuple[int, ...]) -> Box:
-    each = zip(range(5), five(rows.shape, 1), five(rows.strides, 0), extents, pitches, (1, 8, 1, 1, 1), strict=True)
-    return Box.of([Side(*side) for side in each], channels_last=True, element_bytes=ELEMENTS[rows.dtype].bytes)
+def _box_text(name: str, rows: Rows, extents: Sequence[int], pitches: tuple[int, ...], gather: bool) -> str:
+    element_bytes, shape = ELEMENTS[rows.dtype].bytes, rows.problem.shape(rows.tensor) if gather else rows.shape
+    each = zip(range(5), five(shape, 1), five(rows.strides, 0), extents, pitches, (1, 8, 1, 1, 1), strict=True)
+    sides = [Side(*side) for side in each]
+    if gather:
+        run, c = VECTOR_BYTES // element_bytes, sides[1]
+        sides[1] = replace(c, size=ceil(c.size / run), stride=c.stride * run, extent=c.extent // run, pitch=run)
+    box = Box(sides, run=1) if gather else Box.of(sides, channels_last=True, element_bytes=element_bytes)
+    return f"{box.text(f'{name}Box')}struct {name} : {name}Box {{ static constexpr int CHANNELS = {shape[1]}; }};\n"

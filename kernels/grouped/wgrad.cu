@@ -70,9 +70,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
     if (const int ahead = step + STAGES - 1; split + ahead * SPLITS < TILES) {
       const Place first = first_pixel_of_tile<TILES_H, TILES_W, TILE_IMAGES, TILE_H, TILE_W>(p, split + ahead * SPLITS);
       char* stage = smem + ahead % STAGES * STAGE_BYTES;
-      load_box<Patch, THREADS>(x, reinterpret_cast<In*>(stage),
-                               start_of(corner(p.axes, first), 8 * first_vector(slab)));
-      load_box<Gradient, THREADS>(dy, reinterpret_cast<In*>(stage + GRADIENT_AT), start_of(first, slab));
+      load_pixels<Patch>(x, stage, corner(p.axes, first), 8 * first_vector(slab));
+      load_pixels<Gradient>(dy, stage + GRADIENT_AT, first, slab);
     }
     commit_copies();
     if (step < 0) continue;
