@@ -8,7 +8,9 @@ from .load_modes import PLANES_DTYPES, LoadMode, gemm_of
 from .plan import ForwardPlan
 from .planes_plan import PlanesPlan
 from .planes_wgrad_plan import PlanesWgradPlan
+from .swapped_plan import SwappedPlan
 from .wgrad_plan import WgradPlan
+from .winograd import WinogradPlan
 
 DEVICE = "cuda"
 FEATURES = ("epilogue", "view", "filter_scale")
@@ -43,13 +45,16 @@ _ALWAYS_TRIED = (
     {"dynamic": False},
     {"gather": True},
     {"gather": False, "planes": False, "block": 1},
+    {"gather": False, "reuse": True, "resident": True},
     {"planes": True},
     {"planes": True, "pingpong": False},
     {"planes": True, "pingpong": True},
     {"planes": True, "paired": False, "consumers": 1},
+    {"winograd": 2},
+    {"winograd": 4},
 )
 FAMILY = Family(
-    (ForwardPlan, PlanesPlan, WgradPlan, PlanesWgradPlan),
+    (WinogradPlan, SwappedPlan, ForwardPlan, PlanesPlan, WgradPlan, PlanesWgradPlan),
     _refusal,
     _TOO_LARGE,
     QUICK_CONFIGS,

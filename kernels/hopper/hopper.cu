@@ -12,14 +12,16 @@
 // - INNER_TAPS over 1: the rows of one step serve all taps of the innermost axis, and each tap starts a few rows
 //   further down. For that, the GEMM has rows for the padding too, and their outputs are dropped.
 // - PLANAR: the source is channels first, and a band lies in shared memory as CHUNK channels of 64 pixels.
+// - SWAPPED: the filters are the rows of wgmma and the pixels its columns, so TILE_M can be any multiple of 8.
 // - GATHERS: the producers' threads load the source, and TMA loads only the filters.
 // - OPERAND_PARTS over 1: fp32 is split as ../shared/bf16_parts.cuh describes, and each part has a buffer in the stage.
 #include "gather.cuh"
 #include "output.cuh"
 
-static_assert(TILE_M % (64 * TILE_CONSUMERS) == 0, "each consumer takes whole bands of 64 rows");
-static_assert(TILE_N % 8 == 0 && TILE_N <= 256, "wgmma takes a multiple of 8 columns, up to 256");
-static_assert((BANDS + PROMOTES) * TILE_N / 2 < REGISTERS, "the accumulators do not fit in registers");
+static_assert(64 * BANDS * TILE_CONSUMERS * BAND_COLUMNS == TILE_M * TILE_N,
+              "each consumer takes whole bands of 64 rows");
+static_assert(BAND_COLUMNS % 8 == 0 && BAND_COLUMNS <= 256, "wgmma takes a multiple of 8 columns, up to 256");
+static_assert((BANDS + PROMOTES) * BAND_COLUMNS / 2 < REGISTERS, "the accumulators do not fit in registers");
 static_assert(SLICES * 32 <= ROW_BYTES, "a step's wgmma instructions would read past the row");
 static_assert(RESIDENT || X_BYTES + INNER_TAPS * W_BYTES <= STAGE_BYTES, "the filters overflow their stage");
 static_assert(!RESIDENT || GRID % (TILES_N * GEMM.groups) == 0, "a block would leave its resident filters' columns");
@@ -27,6 +29,8 @@ static_assert(!PINGPONG || (CONSUMERS == 2 && SPLIT == 1), "ping-pong takes two 
 static_assert(SPLIT == 1 || (SPLIT <= 8 && GRID == TILES * SPLIT && PHASES == 1),
               "a cluster has up to 8 blocks and one work item");
 static_assert(!PLANAR || (sizeof(In) == 2 && INNER_TAPS == 1), "a transposed operand has 16-bit elements and one tap");
+static_assert(!SWAPPED || !(PLANAR || GATHERS || INNER_TAPS > 1 || PHASES > 1 || SPLIT > 1),
+              "only plain operands can be swapped");
 static_assert(!GATHERS || !(PLANAR || DYNAMIC || PREFETCHES), "these need TMA to load the source");
 static_assert(!GATHERS || TEAM == 256 || !PINGPONG || PROMOTES || STAGES % 2 == 0,
               "stages are released out of order here, so two teams that shared one could mistake its parity");
@@ -116,9 +120,9 @@ INLINE void produce(const GemmShape& p, Shared shared, const TensorMap* x, const
 }
 
 // Multiplies one band for one step. Descriptors count in units of 16 bytes, and a wgmma takes 32 bytes of a row.
-INLINE void multiply_band(const GemmShape& p, Sum (&acc)[TILE_N / 2], u64 rows, u64 filters, bool accumulate) {
+INLINE void multiply_band(const GemmShape& p, Sum (&acc)[BAND_COLUMNS / 2], u64 band, u64 columns, bool accumulate) {
   for_each_product<OPERAND_PARTS>([&](int x_part, int w_part, bool is_first) {
-    const u64 a = rows + x_part * X_PART_BYTES / 16, b = filters + w_part * W_PART_BYTES / 16;
+    const u64 a = band + x_part * X_PART_BYTES / 16, b = columns + w_part * W_PART_BYTES / 16;
 #pragma unroll
     for (int tap = 0; tap < INNER_TAPS; tap++)
 #pragma unroll
@@ -133,31 +137,32 @@ INLINE void mainloop(const GemmShape& p, Shared shared, Role me, int item, int s
   constexpr int BAND_STEP = 64 * ROW_BYTES / 16;
   if (PROMOTES || (PHASES > 1 && steps == 0)) {
 #pragma unroll
-    for (int i = 0; i < BANDS * TILE_N / 2; i++) acc[i / (TILE_N / 2)][i % (TILE_N / 2)] = 0;
+    for (int i = 0; i < BANDS * BAND_COLUMNS / 2; i++) acc[i / (BAND_COLUMNS / 2)][i % (BAND_COLUMNS / 2)] = 0;
   }
   int previous = 0;
   // An mbarrier's parity is one bit, so without this ordering a consumer would take its partner's stages.
   if (PINGPONG && item > 0) named_sync(MAINLOOP_ORDER + me.index, 256);
 #pragma unroll 1
   for (int step = 0; step < steps; step++, state.advance()) {
+    const u32 pixels = shared.stage(state.stage), filters = filters_at(shared, state.stage, steps_before + step);
     const u64 rows =
-        matrix_descriptor<PLANAR ? 128 : ROW_BYTES>(shared.stage(state.stage)) + first_band(me) * BAND_STEP;
-    const u64 filters = matrix_descriptor<ROW_BYTES>(filters_at(shared, state.stage, steps_before + step));
+        matrix_descriptor<PLANAR ? 128 : ROW_BYTES>(SWAPPED ? filters : pixels) + first_band(me) * BAND_STEP;
+    const u64 columns = matrix_descriptor<ROW_BYTES>(SWAPPED ? pixels : filters);
     mbarrier_wait(shared.full(state.stage), state.phase);
     if constexpr (PROMOTES) {
 #pragma unroll
       for (int band = 0; band < BANDS; band++)
         add_promoted(
-            acc[band], [&](auto& sums) { multiply_band(p, sums, rows + band * BAND_STEP, filters, false); },
+            acc[band], [&](auto& sums) { multiply_band(p, sums, rows + band * BAND_STEP, columns, false); },
             [&] {
               if (band == BANDS - 1) release(shared, me, state.stage);
             });
     } else {
       wgmma_fence();
 #pragma unroll
-      for (int band = 0; band < BANDS; band++) multiply_band(p, acc[band], rows + band * BAND_STEP, filters, step > 0);
+      for (int band = 0; band < BANDS; band++) multiply_band(p, acc[band], rows + band * BAND_STEP, columns, step > 0);
       wgmma_commit();
-      wait_at_end_of_step<TILE_N>();
+      wait_at_end_of_step<BAND_COLUMNS>();
       if (step > 0) release(shared, me, previous);
       previous = state.stage;
     }
@@ -179,9 +184,9 @@ INLINE void consume(const GemmShape& p, Shared shared, const TensorMap* y, const
     const int steps = steps_of(PHASES > 1 ? p.window(tile.phase) : p.window(0)).count;
     if (tile.phase == 0) steps_before = 0;
     if (!PINGPONG || item % 2 == me.index) {
-      const TileDestination to(p, pointers.outputs, Y_MOVES, {tile.row}, tile.group, tile.phase, tile.column);
+      const TileOutput to(p, pointers.outputs, me, tile);
       mainloop(p, shared, me, item, steps, steps_before, state, acc);
-      store(to, me, y, shared, acc, slot);
+      to.store(me, y, shared, acc, slot);
     }
     state.skip(steps), steps_before += steps;
   }

@@ -5,7 +5,7 @@
 
 enum Store { DIRECTLY, BY_TMA, BY_ROWS, BY_COLUMNS };
 
-using TileDestination = Destination<TILE_N>;
+using TileDestination = Destination<BAND_COLUMNS>;
 
 constexpr int OPERAND_BYTES = STAGES * STAGE_BYTES + RESIDENT * TILE_STEPS * INNER_TAPS * W_BYTES;
 constexpr int STAGING_BYTES =
@@ -23,13 +23,7 @@ static_assert(STORE != BY_TMA || TILE_N % SLOT_COLUMNS == 0 || TILES_N * GEMM.gr
 
 INLINE void store_directly(const TileDestination& to, Role me, const Accumulators& acc) {
 #pragma unroll
-  for (int band = 0; band < BANDS; band++)
-#pragma unroll
-    for (int column = 0; column < TILE_N; column += 8) {
-      const bool has_neighbour = sizeof(Out) == 2 && to.p.channels_last && to.p.run >= 4 && column / 16 < TILE_N / 16;
-      if (!has_neighbour) to.store_directly(first_row(me, band), column, &acc[band][column / 2]);
-      else if (column % 16 == 0) to.store_neighbours(first_row(me, band), column, &acc[band][column / 2]);
-    }
+  for (int band = 0; band < BANDS; band++) to.store_band_directly(first_row(me, band), acc[band]);
 }
 
 // 16-bit outputs are written to a slot with stmatrix.
@@ -120,11 +114,57 @@ INLINE void reduce_and_store(const TileDestination& to, Role me, Shared shared, 
   }
 }
 
-INLINE void store(const TileDestination& to, Role me, const TensorMap* y, Shared shared, const Accumulators& acc,
-                  int& slot) {
-  if (SLOTS > 0 && STAGING_AT == 0) named_sync(STAGES_FREE, TILE_CONSUMERS * 128);  // the only tile reuses the stages
-  if constexpr (SPLIT > 1) reduce_and_store(to, me, shared, acc);
-  else if constexpr (STORE == DIRECTLY) store_directly(to, me, acc);
-  else if constexpr (STORE == BY_COLUMNS) store_columns(to, me, shared, acc);
-  else store_rows(to, me, y, shared, acc, slot);
-}
+// Where a consumer's part of a tile goes. If it is made before the mainloop, the latency of its loads is hidden.
+struct TileOutput {
+  TileDestination to;
+  Math biases[BANDS][2] = {};  // with SWAPPED, of the thread's two rows in each band
+
+  INLINE TileOutput(const GemmShape& p, const Outputs& outputs, Role me, const Tile& tile)
+      : to(p, outputs, Y_MOVES, {tile.row}, tile.group, tile.phase, tile.column) {
+#pragma unroll
+    for (int i = 0; i < 2 * BANDS * SWAPPED * USES_BIAS; i++) {
+      const int column = first_row(me, i / 2) + i % 2 * 8 + me.lane / 4;
+      if (to.has(column)) biases[i / 2][i % 2] = widen(outputs.bias[to.channel(column)]);
+    }
+  }
+
+  // A warpgroup transposes a band with stmatrix, into a buffer that is made of its warps' slots.
+  INLINE void store_swapped(Role me, const TensorMap* y, Shared shared, const Accumulators& acc, int& buffer) const {
+    constexpr int BUFFER_SLOTS = ceil_div(TILE_M, 16), BUFFERS = SWAPPED ? 4 * SLOTS / BUFFER_SLOTS : 1;
+    static_assert(!SWAPPED || (BUFFERS > 0 && sizeof(Out) == 2 && STORE == BY_TMA && !USES_RESIDUAL),
+                  "a swapped band needs a buffer of 16-bit outputs");
+    const bool is_leader = me.warp == 0 && me.lane == 0;
+#pragma unroll
+    for (int band = 0; band < BANDS; band++, buffer = buffer + 1 == BUFFERS ? 0 : buffer + 1) {
+      const u32 staged = shared.at(STAGING_AT + (me.index * 4 * SLOTS + buffer * BUFFER_SLOTS) * SLOT_BYTES);
+      const u32 mine =
+          (me.lane % 8 + me.lane / 16 * 8) * SLOT_ROW_BYTES + ((2 * me.warp + me.lane / 8 % 2) ^ me.lane % 8) * 16;
+      if (is_leader) wait_for_stores<BUFFERS - 1>();
+      named_sync(STAGED + me.index, 128);
+#pragma unroll
+      for (int slot = 0; slot < BUFFER_SLOTS; slot++) {
+        u32 pairs[4] = {};
+#pragma unroll
+        for (int i = 0; i < 4 && 8 * slot + 2 * i < BAND_COLUMNS / 2; i++) {
+          const Sum* two = &acc[band][8 * slot + 2 * i];
+          const Math bias = biases[band][i % 2];
+          pairs[i] = pack<Out, ENDS_IN_RELU>(before_relu(two[0], bias, 0), before_relu(two[1], bias, 0));
+        }
+        store_matrices<true>(staged + slot * SLOT_BYTES + mine, pairs);
+      }
+      fence_async_proxy();
+      named_sync(STAGED + me.index, 128);
+      if (is_leader)
+        store_tile(y, staged, to.channel((first_band(me) + band) * 64), to.rows.first, to.offset >> 4), commit_stores();
+    }
+  }
+
+  INLINE void store(Role me, const TensorMap* y, Shared shared, const Accumulators& acc, int& slot) const {
+    if (SLOTS > 0 && STAGING_AT == 0) named_sync(STAGES_FREE, TILE_CONSUMERS * 128);  // the only tile reuses the stages
+    if constexpr (SWAPPED) store_swapped(me, y, shared, acc, slot);
+    else if constexpr (SPLIT > 1) reduce_and_store(to, me, shared, acc);
+    else if constexpr (STORE == DIRECTLY) store_directly(to, me, acc);
+    else if constexpr (STORE == BY_COLUMNS) store_columns(to, me, shared, acc);
+    else store_rows(to, me, y, shared, acc, slot);
+  }
+};

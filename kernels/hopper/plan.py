@@ -75,7 +75,7 @@ class ForwardPlan(PipelinePlan):
         for mode in cls.load_modes(problem):
             plans = list(cls._every_tiling(problem, hardware, mode))
             narrowed, filled = map(cls._narrowed, plans), (plan for plan in plans if plan.tile_n <= plan.columns)
-            yield from filter(_is_sensible, dict.fromkeys([*narrowed, *filled]))
+            yield from filter(cls.is_sensible, dict.fromkeys([*narrowed, *filled]))
 
     @classmethod
     def pinnable(cls, problem: Problem, hardware: Hardware, ranked: Sequence[Self]) -> Iterator[Self]:
@@ -83,7 +83,7 @@ class ForwardPlan(PipelinePlan):
         for mode in load_modes(problem)[: problem.op == "fprop" and problem.groups == 1]:
             for plan in cls._every_tiling(problem, hardware, mode):
                 is_filled = plan.tile_n < 2 * max(plan.columns, 16)
-                if is_filled and _is_sensible(plan, lone_consumer_rounds=inf if plan.columns <= 32 else 2):
+                if is_filled and plan.is_sensible(lone_consumer_rounds=inf if plan.columns <= 32 else 2):
                     yield plan
 
     @classmethod
@@ -96,6 +96,29 @@ class ForwardPlan(PipelinePlan):
             yield from (tiled(*tile, 1, split=split) for split in (1, *_SPLITS))
         for tile in ((128, 128), (128, 64)):
             yield from (tiled(*tile, 2, split=split) for split in _SPLITS)
+
+    def is_sensible(self, lone_consumer_rounds: float = 2) -> bool:
+        sms = self.hardware.sm_count
+        if self.tile_m >= 2 * max(self.gemm.rows, 64) or self.box_rows > tensor_maps.MOST_IM2COL_ROWS:
+            return False
+        if not self.fits_registers:
+            return False
+        if self.stages < min(self.fewest_stages, ceil(self.steps / self.split) * self.rounds):
+            return False
+        if self.split > 1:
+            return self.phases == 1 and self.steps >= 2 * self.split and self.grid <= sms
+        if self.consumers == 1:
+            return self.rounds <= lone_consumer_rounds
+        if self.resident:
+            return self.tiles_across <= sms and self.rounds > 2
+        if self.pingpong:
+            return self.work_items > 1
+        return self.grid >= sms // 8
+
+    @staticmethod
+    def least_clocks(problem: Problem, hardware: Hardware) -> float:
+        """The best estimate of the plain method, which the rarer ones are measured against."""
+        return min((plan.estimate_clocks() for plan in ForwardPlan.candidates(problem, hardware)), default=0)
 
     def _narrowed(self) -> Self:
         """Narrows the tiles as far as it can without needing more of them."""
@@ -126,6 +149,11 @@ class ForwardPlan(PipelinePlan):
     @property
     def accumulators_per_thread(self) -> int:
         return self.tile_m * self.tile_n // (128 * self.tile_consumers)
+
+    @property
+    def band_columns(self) -> int:
+        """The columns of a wgmma."""
+        return self.tile_n
 
     @property
     def columns(self) -> int:
@@ -177,7 +205,7 @@ class ForwardPlan(PipelinePlan):
             return False  # a team does not divide 192 rows, and the addresses then spill
         if self.accumulator_registers > (128 if self.is_crowded or self.mode.gather else 192):
             return False
-        if self.is_crowded and 192 < self.tile_n < 256:
+        if self.is_crowded and 192 < self.band_columns < 256:
             return False
         if self.accumulators_per_thread > (96 if self.is_crowded else 128) and self.problem.uses("residual"):
             return False  # no registers are left for the epilogue
@@ -262,14 +290,22 @@ class ForwardPlan(PipelinePlan):
     @cached_property
     def stages(self) -> int:
         steps = ceil(self.steps / self.split)
-        fewest_slots = 1 if self.store is Store.BY_ROWS else 2
-        staging_bytes = 0 if self._staging_reuses_stages else self._staging_bytes(fewest_slots)
+        staging_bytes = 0 if self._staging_reuses_stages else self._staging_bytes(self.fewest_slots)
         room = self.buffer_bytes - self._resident_bytes - staging_bytes
         # Three tiles ahead is enough; short mainloops gain more from slots for their output.
         ahead = max(4, 3 * steps) * 128 // self.mode.row_bytes
         stages = min(MOST_STAGES, room // self.stage_bytes, steps * self.rounds, ahead)
         needs_even = self.mode.gather and self.team == 128 and self.pingpong and not self.promotes  # see hopper.cu
         return stages - stages % 2 * needs_even
+
+    @property
+    def stored_rows(self) -> int:
+        """Of one TMA store."""
+        return 16
+
+    @property
+    def fewest_slots(self) -> int:
+        return 1 if self.store is Store.BY_ROWS else 2
 
     @cached_property
     def slots(self) -> int:
@@ -314,13 +350,14 @@ class ForwardPlan(PipelinePlan):
         values |= {"counters": self.counters, "queue_at": self.barriers_at + BARRIERS_BYTES}
         values |= self.values_of("tile_m", "tile_n", "consumers", "pingpong", "resident", "split", "dynamic")
         values |= {"tiles_n": self.tiles_across // problem.groups, "planar": gemm.is_planar, "tile_steps": self.steps}
+        values["swapped"] = self.has({"swapped": True})
         values["x_moves"] = problem.view_of(gemm.source.tensor).device_offset and not gemm.source.is_copied
         values["y_moves"] = problem.view_of(gemm.out_tensor).device_offset
         return values
 
     def headers(self) -> dict[str, str]:
-        halves_apart = 128 * self.mode.row_bytes if self.is_crowded and self.tile_n == 256 else 0
-        instruction = wgmma.header(self.gemm.dtype, self.tile_n, (self.gemm.is_planar, False), halves_apart)
+        halves_apart = 128 * self.mode.row_bytes if self.is_crowded and self.band_columns == 256 else 0
+        instruction = wgmma.header(self.gemm.dtype, self.band_columns, (self.gemm.is_planar, False), halves_apart)
         return self.headers_with(self.values, {"MERGED_PHASES": int(self.mode.merged)}, instruction)
 
     def arguments(self, operands: Operands) -> Arguments:
@@ -336,7 +373,7 @@ class ForwardPlan(PipelinePlan):
         w = tensor_maps.filter_rows(operands.b, gemm, self.tile_n, row_bytes, self.inner_taps)
         y = tensor_maps.UNUSED
         if self.store is Store.BY_TMA:
-            y = tensor_maps.output_rows(operands.out, bool(operands.out_offset), 16)
+            y = tensor_maps.output_rows(operands.out, bool(operands.out_offset), self.stored_rows)
         return [x, w, y, Pointers.pointing_to(operands)]
 
     def estimate_clocks(self) -> float:
@@ -350,7 +387,8 @@ class ForwardPlan(PipelinePlan):
     @cached_property
     def _clocks(self) -> tuple[float, float]:
         """An SM's time outside its loop over tiles, and inside it."""
-        multiply = self.tile_m / 64 * self.inner_taps * self.slices * self.products * self.wgmma_clocks(self.tile_n)
+        instructions = self.tile_m * self.tile_n / (64 * self.band_columns) * self.inner_taps * self.slices
+        multiply = instructions * self.products * self.wgmma_clocks(self.band_columns)
         if self.tile_consumers == 1 and (self.promotes or self.tile_n < 64):  # nothing fills its waits
             multiply += self.costs.drain_clocks * (self.tile_m / 64 if self.promotes else 1)
         rows = self.w_bytes / self.mode.row_bytes / (self.rounds if self.resident else 1)
@@ -376,22 +414,3 @@ class ForwardPlan(PipelinePlan):
     def _store_rate(self) -> float:
         rates = {Store.DIRECTLY: self.costs.direct_store_rate, Store.BY_TMA: self.costs.tma_store_rate}
         return rates.get(self.store, self.costs.staged_store_rate)
-
-
-def _is_sensible(plan: ForwardPlan, lone_consumer_rounds: float = 2) -> bool:
-    sms = plan.hardware.sm_count
-    if plan.tile_m >= 2 * max(plan.gemm.rows, 64) or plan.box_rows > tensor_maps.MOST_IM2COL_ROWS:
-        return False
-    if not plan.fits_registers:
-        return False
-    if plan.stages < min(plan.fewest_stages, ceil(plan.steps / plan.split) * plan.rounds):
-        return False
-    if plan.split > 1:
-        return plan.phases == 1 and plan.steps >= 2 * plan.split and plan.grid <= sms
-    if plan.consumers == 1:
-        return plan.rounds <= lone_consumer_rounds
-    if plan.resident:
-        return plan.tiles_across <= sms and plan.rounds > 2
-    if plan.pingpong:
-        return plan.work_items > 1
-    return plan.grid >= sms // 8

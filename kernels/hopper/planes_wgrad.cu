@@ -3,6 +3,9 @@
 //
 // A tile is TILE_M of those elements × TILE_N filters, and a step of the mainloop is DEPTH pixels of one sheet. A stage
 // holds the lines of x, and then TMA boxes of dy. The rows of a box are filters or, with DY_TRANSPOSED, pixels.
+//
+// With STACK over 1, that many taps of the outermost axis leave the rows, and each has its own copy of the tile's
+// filters among the columns. The pixels then count the rows of x along that axis, and a tap is a shift of dy.
 #include "lines.cuh"
 #include "shares.cuh"
 
@@ -10,8 +13,10 @@ constexpr int BANDS = TILE_M / 64 / CONSUMERS, SLICE = 32 / sizeof(In), SLICES =
 constexpr int INNER = LINES.axes[2].taps.value, CHANNEL_ROWS = LINES.taps * INNER;
 constexpr int DY_BOXES = DY_TRANSPOSED ? ceil_div(TILE_N, CHUNK) : DEPTH / CHUNK;
 constexpr int DY_BOX_BYTES = (DY_TRANSPOSED ? DEPTH : TILE_N) * 128;
+constexpr int FILTERS_N = TILE_N / STACK;
 
-static_assert(TILE_M % (64 * CONSUMERS) == 0 && TILE_N % 8 == 0, "each consumer takes whole wgmma instructions");
+static_assert(TILE_M % (64 * CONSUMERS) == 0 && TILE_N % (8 * STACK) == 0,
+              "each consumer takes whole wgmma instructions");
 static_assert(ROW_BYTES == 128 && DEPTH % CHUNK == 0, "a step is a whole number of rows of dy");
 static_assert(LINES.channels * LINES.taps * LINES.bytes <= X_BYTES, "the lines overflow their buffer");
 static_assert(X_BYTES + DY_BOXES * DY_BOX_BYTES <= STAGE_BYTES, "dy overflows its stage");
@@ -25,7 +30,7 @@ INLINE void produce(const Parts& parts, Shared shared, const TensorMap* dy, cons
   const In* x = moved(pointers.x, pointers.x_offset);
   PipelineState state{0, 1};
   for_each_share(parts, [&](const Share& share) {
-    const int filter = share.group * parts.filters.columns.value + share.down * TILE_N;
+    const int filter = share.group * parts.filters.columns.value + share.down * FILTERS_N;
 #pragma unroll 1
     for (int step = 0; step < share.steps.count; step++, state.advance()) {
       const u32 at = share.steps.first + step, sheet = at / SHEET_STEPS, pixel = at % SHEET_STEPS * DEPTH;
@@ -40,7 +45,11 @@ INLINE void produce(const Parts& parts, Shared shared, const TensorMap* dy, cons
         if (me.warp != 3 - i % 4 || !is_elected()) continue;
         if constexpr (DY_TRANSPOSED)
           load_tile(stage + X_BYTES + i * DY_BOX_BYTES, dy, full, filter + i * CHUNK, pixel, 0);
-        else load_tile(stage + X_BYTES + i * DY_BOX_BYTES, dy, full, pixel + i * CHUNK, filter, sheet);
+        else
+#pragma unroll
+          for (int tap = 0; tap < STACK; tap++)
+            load_tile(stage + X_BYTES + i * DY_BOX_BYTES + tap * FILTERS_N * 128, dy, full,
+                      pixel + i * CHUNK - FIRST_SHIFT - tap * TAP_SHIFT, filter, sheet);
       }
     }
   });
@@ -110,9 +119,11 @@ INLINE void consume(const Parts& parts, Shared shared, const Pointers& pointers,
     release(shared, me, previous);
     add_partners(shared, acc);
 #pragma unroll
-    for (int band = 0; band < BANDS; band++)
-      parts.store_transposed<TILE_N>(pointers.workspace, pointers.dw, share.part, share.group, share.down * TILE_N,
-                                     mine + band * 64, acc[band], partners_half());
+    for (int i = 0; i < BANDS * STACK; i++)
+      parts.store_transposed<FILTERS_N>(pointers.workspace, pointers.dw, share.part, share.group,
+                                        share.down * FILTERS_N,
+                                        mine + (STACK - 1) * top + i % STACK * TILE_M + i / STACK * 64,
+                                        acc[i / STACK] + i % STACK * FILTERS_N / 2, partners_half());
   });
 }
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil, gcd, prod
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from convprof.kernel import ELEMENTS, Operands, Problem, Tensor
 
@@ -18,11 +18,12 @@ from ..shared.split_k import Parts
 from ..shared.structs import Pointer, Strides, Struct, constants
 from . import tensor_maps
 from .lines import Lines, LinesPlan, unit_of
-from .load_modes import PLANES_DTYPES, LoadMode
+from .load_modes import PLANES_DTYPES, LoadMode, gemm_of
 from .wgrad_plan import Pointers, SplitPlan
 
 _MODE = LoadMode(planes=True)
 _MOST_BANDS = 5
+_MOST_FILTERS_TO_STACK, _MOST_COLUMNS = 64, 256
 _MOST_INTERLEAVED_CHANNELS = 8  # of a channels-last x; with more, its pixels meet in the banks of shared memory
 _MOST_FRAGMENTS = 32  # of a consumer in a step
 _CHANNELS_A_THREAD = 8
@@ -90,6 +91,7 @@ class PlanesWgradPlan(LinesPlan, SplitPlan):
     """planes_wgrad.cu explains the terms."""
 
     depth: int = 64
+    stack: int = 1
 
     source = Path(__file__).with_name("planes_wgrad.cu")
     structs = (Lines, Parts, Pointers)
@@ -97,9 +99,30 @@ class PlanesWgradPlan(LinesPlan, SplitPlan):
     @classmethod
     def candidates(cls, problem: Problem, hardware: Hardware) -> Iterator[Self]:
         probe = cls(problem, hardware, _MODE, 64, 64, 1)
-        if probe._can_read:
-            deepest = (plan._deepest() for plan in dict.fromkeys(probe._tilings()))
+        for stack in probe._stacks if probe._can_read else ():
+            deepest = (plan._deepest() for plan in dict.fromkeys(replace(probe, stack=stack)._tilings()))
             yield from (each for plan in deepest if plan.fits for each in plan._divided())
+
+    @property
+    def _stacks(self) -> Sequence[int]:
+        """With few filters, loading x takes longer than multiplying it, unless it serves several taps at once."""
+        problem, taps = self.problem, self.problem.filter[0]
+        is_thin = self.gemm.columns <= _MOST_FILTERS_TO_STACK and 1 < taps <= _MOST_COLUMNS // 8
+        is_shift = problem.rank > 1 and problem.stride[0] == 1 and not (problem.channels_last or self._copies_dy)
+        is_aligned = prod(problem.out_size[1:]) * self.element_bytes % VECTOR_BYTES == 0
+        return (1, taps) if is_thin and is_shift and is_aligned else (1,)
+
+    @cached_property
+    def gemm(self) -> Gemm:
+        """Without the taps that are stacked."""
+        problem = self.problem
+        if self.stack > 1:
+            problem = replace(problem, filter=(1, *problem.filter[1:]), pad=((0, 0), *problem.pad[1:]))
+        return gemm_of(problem, self.mode)
+
+    @property
+    def _tile_filters(self) -> int:
+        return self.tile_n // self.stack
 
     @property
     def _can_read(self) -> bool:
@@ -114,8 +137,9 @@ class PlanesWgradPlan(LinesPlan, SplitPlan):
     def _tilings(self) -> Iterator[Self]:
         for consumers in (1, 2, 3):
             for bands in range(1, 2 if consumers == 1 else _MOST_BANDS + 1):
-                for most in (64, 128, 192, 256):
-                    tile_m, tile_n = 64 * bands * consumers, round_up(even_share(self.gemm.columns, most), 8)
+                for most in (each for each in (64, 128, 192, _MOST_COLUMNS) if each >= 8 * self.stack):
+                    tile_m = 64 * bands * consumers
+                    tile_n = self.stack * round_up(even_share(self.gemm.columns, most // self.stack // 8 * 8), 8)
                     plan = replace(self, tile_m=tile_m, tile_n=tile_n, consumers=consumers)
                     is_filled = tile_m - 64 * consumers < even_share(self._elements, tile_m)
                     if is_filled and plan.accumulator_registers + 2 * bands <= plan.most_accumulators + 2:
@@ -157,8 +181,8 @@ class PlanesWgradPlan(LinesPlan, SplitPlan):
 
     @property
     def _elements(self) -> int:
-        """Of a filter."""
-        return self.problem.c // self.problem.groups * self.problem.taps
+        """Of a filter, for each tap that is stacked."""
+        return self.problem.c // self.problem.groups * self.problem.taps // self.stack
 
     @cached_property
     def _copies_dy(self) -> bool:
@@ -205,25 +229,39 @@ class PlanesWgradPlan(LinesPlan, SplitPlan):
 
     @cached_property
     def parts(self) -> Parts:
-        """As those of a 1×1 layer that has a channel for each element of a filter."""
-        problem, ones = self.problem, (1,) * self.problem.rank
-        flat = replace(
-            problem, c=problem.c * problem.taps, size=ones, filter=ones, pad=((0, 0),) * problem.rank, view=None
+        tiles = ceil(self.gemm.columns / self._tile_filters), ceil(self._elements / self.tile_m)
+        division = (self._tile_filters, self.stack * self.tile_m), tiles, self.steps, self._blocks(tiles, self.steps)
+        problem, channels = self.problem, self.problem.c // self.problem.groups
+        if self.stack == 1:
+            return Parts.of(self._flat(channels * problem.taps, (1, 1)), *division, 8)
+        # The rows are in the order [channel, inner tap], as if those taps were the channels of a folded axis.
+        inner = problem.taps // self.stack
+        parts = Parts.of(self._flat(inner, (self.stack, channels)), *division, self.tile_m, self.stack)
+        strides = Strides(channels * problem.taps, 1, (0, inner, problem.taps))
+        return replace(parts, filters=replace(parts.filters, strides=strides))
+
+    def _flat(self, channels: int, taps: tuple[int, int]) -> Gemm:
+        """That of a layer whose filters have as many elements as this one's, in another shape."""
+        p, ones = self.problem, (1, 1)
+        walk: dict[str, Any] = {"size": taps, "filter": taps, "stride": ones, "dilation": ones, "pad": ((0, 0),) * 2}
+        return Gemm(
+            replace(p, c=p.groups * channels, layout="nhwc", output_pad=(0, 0), view=None, **walk),
+            p.dtype,
+            fold=int(self.stack > 1),
         )
-        tiles = ceil(self.gemm.columns / self.tile_n), ceil(self._elements / self.tile_m)
-        blocks = self._blocks(tiles, self.steps)
-        return Parts.of(Gemm(flat, flat.dtype), (self.tile_n, self.tile_m), tiles, self.steps, blocks, 8)
 
     def headers(self) -> dict[str, str]:
         is_transposed = self.problem.channels_last
-        values = self.values_of("tile_n", "sheet_steps") | {"dy_transposed": is_transposed}
+        values = self.values_of("tile_n", "sheet_steps", "stack") | {"dy_transposed": is_transposed}
+        row = prod(self.problem.out_size[1:]) * (self.stack > 1)
+        values |= {"first_shift": -self.problem.pad[0][0] * row, "tap_shift": self.problem.dilation[0] * row}
         instruction = wgmma.header(self.gemm.dtype, self.tile_n, (False, is_transposed), a_in_registers=True)
         return self.headers_with(values, {}, instruction)
 
     def arguments(self, operands: Operands) -> Arguments:
         if self.problem.channels_last:
             return [tensor_maps.pixel_rows(operands.b, False, self.depth), Pointers.pointing_to(operands)]
-        return [tensor_maps.planes(operands.b, self.tile_n), Pointers.pointing_to(operands)]
+        return [tensor_maps.planes(operands.b, self._tile_filters), Pointers.pointing_to(operands)]
 
     @property
     def copy_clocks(self) -> float:

@@ -5,11 +5,12 @@
 #include "../shared/tile_scheduler.cuh"
 
 constexpr int TILE_CONSUMERS = PINGPONG ? 1 : CONSUMERS;  // warpgroups that share one tile
-constexpr int BANDS = TILE_M / 64 / TILE_CONSUMERS;       // bands of 64 rows for each of them
+constexpr int BAND_COLUMNS = SWAPPED ? TILE_M : TILE_N;
+constexpr int BANDS = TILE_M * TILE_N / BAND_COLUMNS / 64 / TILE_CONSUMERS;  // bands of 64 rows for each of them
 constexpr int W_PART_BYTES = TILE_N * ROW_BYTES, X_PART_BYTES = X_BYTES / OPERAND_PARTS;
 constexpr int W_BYTES = OPERAND_PARTS * W_PART_BYTES;  // the filters of one tap in one step
 
-using Accumulators = Sum[BANDS][TILE_N / 2];
+using Accumulators = Sum[BANDS][BAND_COLUMNS / 2];
 
 struct Tile { int row, group, column, phase; };
 

@@ -151,6 +151,16 @@ template <int COLUMNS, class Rows = RowsFrom> struct Destination {
     }
   }
 
+  // Stores 16 rows straight from registers.
+  INLINE void store_band_directly(int row, const Sum (&acc)[COLUMNS / 2]) const {
+#pragma unroll
+    for (int column = 0; column < COLUMNS; column += 8) {
+      const bool has_neighbour = sizeof(Out) == 2 && p.channels_last && p.run >= 4 && column / 16 < COLUMNS / 16;
+      if (!has_neighbour) store_directly(row, column, &acc[column / 2]);
+      else if (column % 16 == 0) store_neighbours(row, column, &acc[column / 2]);
+    }
+  }
+
   // Calls `put(half, column, pair)` for the thread's outputs among the SLOT_COLUMNS columns from `first`.
   template <class Put> INLINE void stage(int row, int first, const Sum* acc, Put put) const {
 #pragma unroll
