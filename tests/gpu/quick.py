@@ -11,6 +11,7 @@ FUNCTIONS = {name for text in _SOURCES for name in re.findall(r"__global__[^{]*?
 FUNCTIONS |= {f"{method}_{op}" for method in ("hopper", "planes") for op in ("fprop", "dgrad", "wgrad")}
 
 _DENSE = "n=3 c=72 size=15x13 k=88 filter=3 pad=1"
+_DEEP = "n=9 c=203 size=15x13 k=149 filter=3 pad=1 dtype=fp32"
 _MANY_TILES = "n=45 c=16 size=57x55 k=32 filter=1"
 _STEM = "n=2 c=3 size=37x41 k=24 filter=5 stride=2 pad=2"
 _MANY_PATCHES = "n=75 c=1 size=121x123 k=8 filter=2"
@@ -47,8 +48,16 @@ RUNS = {
     ),
     "hopper-block": ("hopper", {"block": "4"}, ["n=3 c=40 size=31x26 k=3 filter=3 pad=1 layout=nhwc,nchw"]),
     "hopper-paired": ("hopper", {"paired": "true"}, [f"{_DENSE} dtype=fp16,tf32 layout=nhwc,nchw op=wgrad"]),
+    "hopper-swapped": ("hopper", {"swapped": "true"}, ["n=61 c=40 size=7 k=760 filter=1 epilogue.bias=true"]),
+    "hopper-stack": ("hopper", {"stack": "3"}, ["n=3 c=20 size=13x16 k=24 filter=3 pad=1 layout=nchw op=wgrad"]),
     "hopper-split": ("hopper", {"split": "2"}, ["n=1 c=256 size=7 k=64 filter=3 pad=1"]),
     "hopper-dynamic": ("hopper", {"dynamic": "true"}, [_MANY_TILES]),
+    "hopper-winograd-2": (
+        "hopper",
+        {"winograd": "2"},
+        [f"{_DEEP} op=dgrad", f"{_DEEP} layout=nchw filter_scale=true epilogue={{bias:true,beta:1,activation:relu}}"],
+    ),
+    "hopper-winograd-4": ("hopper", {"winograd": "4"}, [_DEEP, f"{_DEEP} layout=nchw op=dgrad"]),
     "mma": ("mma", {}, [f"{_DENSE} op=all", "n=2 c=5 size=11 k=7 filter=3 dtype=tf32 op=fprop,wgrad"]),
     "mma-runtime": ("mma", {"shapes": "runtime"}, [f"{_DENSE} op=fprop,wgrad"]),
     "stem": ("stem", {"wgmma": "false"}, [f"{_STEM} layout=nhwc,nchw"]),
@@ -56,6 +65,12 @@ RUNS = {
     "stem-dynamic": ("stem", {"wgmma": "false", "dynamic": "true"}, [_MANY_PATCHES]),
     "stem-wgmma-dynamic": ("stem", {"wgmma": "true", "dynamic": "true"}, [_MANY_PATCHES]),
     "grouped": ("grouped", {}, [_GROUPED]),
+    "grouped-gather": ("grouped", {"gather": "true"}, [f"{_GROUPED} layout=nchw dtype=fp16,tf32"]),
+    "grouped-stages": (
+        "grouped",
+        {"stages": "2"},
+        ["n=45 c=64 groups=8 size=27x29 k=64 filter=3 pad=1 dtype=fp16,tf32"],
+    ),
     "grouped-wide": (
         "grouped",
         {},
@@ -68,6 +83,11 @@ RUNS = {
     ),
     "depthwise-bands": ("depthwise", {"method": "bands"}, [f"{_DEPTHWISE} op=fprop,wgrad"]),
     "depthwise-strips": ("depthwise", {"method": "strips"}, [_DEPTHWISE]),
+    "depthwise-slide": (
+        "depthwise",
+        {"method": "slide"},
+        [f"n=3 c=24 groups=depthwise size={size} filter=5 stride=1,2 pad=2 op=wgrad" for size in ("19x21", "4x9x150")],
+    ),
     "simt": (
         "simt",
         {"split": "1"},

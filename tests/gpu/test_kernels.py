@@ -197,6 +197,34 @@ def test_the_gradient_of_a_channels_last_stem_is_read_in_place(run_cases, hopper
     assert (troubles(result), result.exit_code) == ([], 0)
 
 
+# Tiles of pixels that are no multiple of 64, with one round and with several, and tails of rows and of filters.
+SWAPPED = [
+    "n=61 c=200 size=7 k=760 filter=1 op=fprop epilogue={bias:true,activation:relu}",
+    "n=37 c=72 size=29x27 k=328 filter=3 stride=1x2 pad=1 dtype=bf16 view.y.device_offset=true",
+    "n=53 c=1000 size=13 k=40 filter=2 op=dgrad",
+    "n=3 c=64 size=[9001] k=136 filter=3 dtype=int8 out_dtype=fp16 epilogue={alpha:0.001,bias:true}",
+]
+
+
+def test_hopper_swaps_its_operands(run_cases, hopper):
+    result = run_cases(*SWAPPED, "--kernel", "hopper", "--config", "swapped=true", "--check-only")
+    assert (troubles(result), result.exit_code) == ([], 0)
+    assert {case["config"]["pingpong"] for case in result.cases} == {False, True}
+    assert all(case["config"]["tile_m"] % 64 for case in result.cases)
+
+
+STACKED = [
+    "n=2 c=20 size=9x12x20 k=24 filter=3 pad=1 layout=ncdhw dtype=fp16,tf32",
+    "n=5 c=34 groups=2 size=21x32 k=20 filter=3x4 stride=1x2 dilation=2x1 pad=4:1x1:1 layout=nchw dtype=bf16",
+    "n=1 c=150 size=6x8 k=8 filter=3x1 layout=nchw view.x.device_offset=true",
+]
+
+
+def test_hopper_stacks_the_taps_of_a_thin_wgrad(run_cases, hopper):
+    result = run_cases(*STACKED, "--set", "op=wgrad", "--kernel", "hopper", "--config", "stack=3", "--check-only")
+    assert (troubles(result), result.exit_code) == ([], 0)
+
+
 def test_filters_of_over_a_billion_elements(run_cases, hopper):
     problem = "groups=200 c=102400 k=102400 size=4 filter=3x7 pad=1x3 layout=nchw"
     result = run_cases(problem, "--kernel", "hopper", "--kernel", "mma", "--tune", "off", "--check-only")
@@ -336,6 +364,76 @@ def test_depthwise_strips_take_random_problems(run_cases):
     assert {(case["op"], case["layout"]) for case in passed} >= set(product(["fprop", "dgrad"], ["nhwc", "nchw"]))
 
 
+VOLUMES = [
+    f"groups=depthwise layout=ndhwc,ncdhw {each}"
+    for each in (
+        "n=2 c=24 size=9x19x37 filter=3 pad=1 op=fprop,dgrad",
+        "n=1 c=10 size=11x14x16 filter=5x3x4 dilation=2x1x2 pad=5:2x0:3x4:1 op=fprop,dgrad dtype=bf16",
+        "n=5 c=3 size=2x7x7 filter=7 pad=3 out_dtype=fp32",
+        "n=3 c=16 size=6x30x75 filter=2x5x5 dilation=1x2x1 pad=1:0x4:4x2:2 epilogue.bias=true epilogue.beta=1"
+        " epilogue.activation=relu view.x.channels=22 view.x.channel_offset=3 view.x.device_offset=true"
+        " view.y.channels=48 view.y.channel_offset=16",
+    )
+]
+
+
+def test_depthwise_strips_take_volumes(run_cases):
+    result = run_cases(*VOLUMES, "--kernel", "depthwise", "--config", "method=strips", "--check-only")
+    assert (troubles(result), result.exit_code) == ([], 0)
+    assert any(case["config"]["block"][2] > 1 for case in result.cases)
+
+
+# Their rows or pixels are aligned to one element, which is too little for cp.async.
+ODD_ROWS = [
+    f"groups=depthwise {each}"
+    for each in (
+        "n=1 c=5 size=7x21x315 filter=3 pad=1 layout=ncdhw op=fprop,dgrad,wgrad",
+        "n=2 c=3 size=45x301 filter=5 stride=2 pad=2:1x1:2 layout=nchw op=fprop,dgrad",
+        "n=2 c=6 size=19x277 filter=3x4 dilation=2 pad=2:2x5:1 layout=nchw dtype=bf16,fp32 epilogue.bias=true"
+        " epilogue.beta=1 view.y.channels=12 view.y.channel_offset=3",
+        "n=3 c=7 size=5001 filter=4 pad=3:0 layout=ncw",
+        "n=3 c=21 size=23x30 filter=3 pad=1 layout=nhwc",
+    )
+]
+
+
+def test_depthwise_stages_odd_rows(run_cases):
+    result = run_cases(*ODD_ROWS, "--kernel", "depthwise", "--config", "stages=1", "--check-only")
+    assert (troubles(result), result.exit_code) == ([], 0)
+
+
+def test_depthwise_slides_through_random_wgrads(run_cases):
+    problems = depthwise_problems(15, 30, images=(1, 3, 21), op="wgrad", layout="channels_last", dtype=["fp16", "bf16"])
+    result = run_cases(*problems, "--kernel", "depthwise", "--config", "method=slide", "--check-only")
+    assert failures(result) == []
+    assert len({case["name"] for case in result.cases if case["status"] == "ok"}) >= 10
+
+
+# Enough tiles for each block to take several, with a ragged last round.
+PIPELINED = [
+    "n=93 c=96 groups=12 size=27x29 k=96 filter=3 pad=1 dtype=fp16,tf32,fp32 epilogue={bias:true,beta:1}",
+    "n=77 c=120 groups=10 size=31x26 k=200 filter=3x2 stride=2 pad=1 op=fprop,dgrad out_dtype=fp32,bf16",
+    "n=41 c=64 groups=16 size=5x19x18 k=32 filter=3 pad=1 layout=ncdhw,ndhwc view.y.device_offset=true",
+]
+
+
+@pytest.mark.parametrize("stages", [2, 3])
+def test_grouped_pipelines_its_tiles(run_cases, stages):
+    result = run_cases(*PIPELINED, "--kernel", "grouped", f"--config=stages={stages}", "--tune", "off", "--check-only")
+    assert failures(result) == []
+    assert sum(case["status"] == "ok" for case in result.cases) >= 5
+
+
+@pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
+def test_grouped_gathers_random_problems_in_place(run_cases, op):
+    problems = grouped_problems(16, 8, images=(1, 3, 70), op=op, layout="channels_first")
+    result = run_cases(*problems, "--kernel", "grouped", "--config", "gather=true", "--check-only")
+    assert failures(result) == []
+    passed = [case for case in result.cases if case["status"] == "ok"]
+    assert len({case["name"] for case in passed}) >= 6
+    assert op == "wgrad" or not any(case.get("workspace_bytes") for case in passed)
+
+
 @pytest.mark.parametrize("op", ["fprop", "dgrad", "wgrad"])
 def test_grouped_takes_random_problems(run_cases, op):
     result = run_cases(*grouped_problems(7, 12, images=(1, 3, 70), op=op), "--kernel", "grouped", "--check-only")
@@ -396,6 +494,7 @@ MEMCHECKS = {
         "depthwise",
         ["n=5 c=20 groups=depthwise size=14,37 filter=7 pad=3 layout=nhwc,nchw", *strip_problems(9, 6)],
     ),
+    "volumes": ("depthwise", [VOLUMES[0], ODD_ROWS[1]]),
     "grouped": ("grouped", ["fused", *grouped_problems(7, 6, images=(1, 3, 70))]),
 }
 
