@@ -35,6 +35,12 @@ static_assert(!GATHERS || !(PLANAR || DYNAMIC || PREFETCHES), "these need TMA to
 static_assert(!GATHERS || TEAM == 256 || !PINGPONG || PROMOTES || STAGES % 2 == 0,
               "stages are released out of order here, so two teams that shared one could mistake its parity");
 
+// Other warps overwrite what a team has gathered, if the teams share stages or the output is staged over them.
+// racecheck does not follow an order that passes through a third thread, so each writer then arrives at the full
+// barrier itself, and the next writer waits for that barrier.
+constexpr bool TEAMS_SHARE = TEAM == 128 && STAGES % 2, IS_OVERWRITTEN = TEAMS_SHARE || (SLOTS > 0 && STAGING_AT == 0);
+constexpr int GATHERING_ARRIVALS = IS_OVERWRITTEN ? TEAM : TEAM / 32;
+
 struct Pointers { FIELDS(Pointers) };
 
 INLINE void load_filters(const GemmShape& p, Shared shared, const TensorMap* w, int stage, const Tile& tile,
@@ -67,12 +73,14 @@ INLINE void gather_stage(const GemmShape& p, Shared shared, const In* x, const T
   GatheredBox<TILE_M> box;
   box.load(x, tile.group, tile.row, tap, chunk);
   mbarrier_wait(shared.empty(state.stage), state.phase);
+  if (TEAMS_SHARE) mbarrier_wait(shared.full(state.stage), state.phase);
   if (me.warp == 0 && (TEAM == 128 || me.index == -1) && is_elected()) {
     mbarrier_expect(shared.full(state.stage), needs_filters * INNER_TAPS * W_BYTES);
     if (needs_filters) load_filters(p, shared, w, state.stage, tile, tap, chunk, steps_before);
   }
   box.store(shared.base + state.stage * STAGE_BYTES, X_PART_BYTES);
-  finish_gathering(shared, me, state.stage);
+  if constexpr (IS_OVERWRITTEN) fence_async_proxy(), mbarrier_arrive(shared.full(state.stage));
+  else finish_gathering(shared, me, state.stage);
 }
 
 // Tiles that have the same rows divide the chunks among them. Only the middle tap is prefetched, since it reads most of
@@ -201,7 +209,7 @@ extern "C" __global__ void __launch_bounds__(WARPGROUPS * 128, 1)
   if (STORE == BY_TMA && threadIdx.x == 64) prefetch(&y);
   if (X_MOVES && threadIdx.x == 0) prefetch_word(pointers.x_offset);  // the first TMA load waits for it
   if (DYNAMIC && threadIdx.x < QUEUE_SLOTS) mbarrier_init(queue_barrier(aligned_shared(), threadIdx.x), 1);
-  const Shared shared = start_pipeline(TILE_CONSUMERS, GATHERS * TEAM / 32 + 1, GATHERS ? nullptr : &x, &w);
+  const Shared shared = start_pipeline(TILE_CONSUMERS, GATHERS * GATHERING_ARRIVALS + 1, GATHERS ? nullptr : &x, &w);
   if (SPLIT > 1 && threadIdx.x == 0) mbarrier_expect(shared.received(), bytes_to_receive());
   if (SPLIT > 1) __syncwarp(), cluster_arrive();
 

@@ -18,5 +18,5 @@ def test_writing_changes_only_that_kernels_constants():
     source = (ROOT / "kernels/shared/hardware.py").read_text()
     changed = zip(source.splitlines(), rewritten(source, "grouped", {"mma_clocks": 7.5}).splitlines(), strict=True)
     assert [pair for pair in changed if len(set(pair)) > 1] == [
-        ("    mma_clocks: float = 0.99", "    mma_clocks: float = 7.5")
+        ("    mma_clocks: float = 0.581", "    mma_clocks: float = 7.5")
     ]
