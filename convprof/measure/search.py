@@ -25,7 +25,7 @@ from convprof.measure.messages import Answer, Dump, Job, Offered, Recorder, Step
 from convprof.measure.search_memory import SearchMemory
 from convprof.measure.trial import QUICK_CALL_US, Trial
 from convprof.store.case import Conditions, LaunchInfo, Status, config_key
-from convprof.store.roofline import floor
+from convprof.store.roofline import floor, least_plausible_us
 
 _FINALISTS = 3  # of each kernel, beside its default
 _BEATEN_FACTOR = 2.0  # a peer's config this much slower than its best is not kept
@@ -428,8 +428,8 @@ class Search:
             return
         self._fastest_us[rivals] = min(time_us, self._fastest_us.get(rivals, inf))
         self._leaders[peer] = min((time_us, name), self._leaders.get(peer, (inf, name)))
-        floor_us, _ = floor(self._problem, self._device.machine)
-        taints = timer.taints(timing, self._device.target.kind, self._settings.sustained, floor_us)
+        least_us = least_plausible_us(self._problem, self._device.machine)
+        taints = timer.taints(timing, self._device.target.kind, self._settings.sustained, least_us)
         self._finish(
             trial.kernel,
             trial,

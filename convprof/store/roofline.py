@@ -73,6 +73,12 @@ def floor(problem: Problem, machine: Machine) -> tuple[float, str] | tuple[None,
     return _roofline(problem, tflops, _trusted(machine.bandwidth_gbps, machine.measured_bandwidth_gbps))
 
 
+def least_plausible_us(problem: Problem, machine: Machine) -> float | None:
+    """A time under this deserves a warning. fp32 may be split for tensor cores, but is then no faster than tf32."""
+    dtypes = (problem.dtype, "tf32") if problem.dtype == "fp32" else (problem.dtype,)
+    return min(filter(None, (floor(replace(problem, dtype=each), machine)[0] for each in dtypes)), default=None)
+
+
 def measured_floor(problem: Problem, machine: Machine) -> float | None:
     """The time in microseconds at the rates that a copy and a matrix product reached. A kernel may slightly beat it."""
     return _roofline(problem, machine.measured_tflops.get(problem.dtype), machine.measured_bandwidth_gbps)[0]

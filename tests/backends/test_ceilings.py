@@ -6,7 +6,7 @@ import pytest
 from convprof.backends.target import typical_target
 from convprof.problems.sources import load_problems
 from convprof.store.header import Machine, machine_changes
-from convprof.store.roofline import floor, measured_floor, peak_tflops
+from convprof.store.roofline import floor, least_plausible_us, measured_floor, peak_tflops
 
 MEASURE = """
     import ctypes
@@ -89,6 +89,15 @@ def test_the_floor_keeps_to_the_data_sheet_where_that_holds():
     assert measured_floor(DENSE, machine) == pytest.approx(DENSE.flops / 790e6)
     assert measured_floor(THIN, machine) == pytest.approx(THIN.bytes / 3000e3)
     assert measured_floor(DENSE, H100) is None
+
+
+def test_fp32_may_plausibly_beat_the_cuda_cores_where_there_are_tensor_cores():
+    true_fp32, rates = replace(DENSE, dtype="fp32", out_dtype="fp32"), {"fp32": 67.0, "fp16": 1070.0}
+    with_tf32, without = (replace(H100, peak_tflops=each) for each in (rates | {"tf32": 535.0}, rates))
+    assert least_plausible_us(true_fp32, with_tf32) == pytest.approx(DENSE.flops / 535e6)
+    assert least_plausible_us(true_fp32, without) == pytest.approx(DENSE.flops / 67e6)
+    assert least_plausible_us(DENSE, with_tf32) == floor(DENSE, with_tf32)[0]
+    assert least_plausible_us(true_fp32, H100) is None
 
 
 @pytest.mark.parametrize("peaks", [{}, {"fp16": 632.0}, {"fp16": 70.0}])
