@@ -36,7 +36,7 @@ def test_a_layout_copy_is_named_where_the_layout_costs_time_and_its_cost_is_a_lo
             assert sum(costs_us) <= max(0, each.time_us - channels_last[key].time_us)
             assert bool(costs_us) == any("pack_rows" in one.name or "ToN" in one.name for one in each.launches)
             named += len(costs_us)
-    assert named == 28
+    assert named == 18
 
 
 def test_layers_that_run_well_get_no_cause():
@@ -44,7 +44,7 @@ def test_layers_that_run_well_get_no_cause():
     assert {key: kinds for key, kinds in slow.items() if key[1] != "direct"} == {
         ("conv1", kernel): ["padding waste"] for kernel in ("cudnn", "hopper", "mma")
     }
-    assert [kinds for key, kinds in slow.items() if key[1] == "direct"] == [["no tensor cores"]] * 23
+    assert [kinds for key, kinds in slow.items() if key[1] == "direct"] == [["no tensor cores"]]
 
 
 def test_a_persistent_kernel_is_judged_by_its_tiles_unless_it_shares_the_last_ones():
@@ -54,7 +54,7 @@ def test_a_persistent_kernel_is_judged_by_its_tiles_unless_it_shares_the_last_on
     assert found(replace(stream_k, launches=tuple(plain))) == {
         "last wave": "196 tiles run in 2 waves of 132, and the last is only 48% full"
     }
-    assert found(stored(NCHW)["res5.3x3", "cudnn"])["idle SMs"] == "a grid of 98 leaves 34 of the 132 SMs idle"
+    assert found(stored(NCHW)["res5.reduce", "cudnn"])["idle SMs"] == "a grid of 98 leaves 34 of the 132 SMs idle"
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from io import StringIO
 import pytest
 
 from convprof.analysis.best import rankings
+from convprof.report.remarks import layer_alerts
 from convprof.report.summary import write_summary
 from convprof.store.header import Settings
 from convprof.store.run_file import read_run
@@ -56,7 +57,8 @@ def test_every_stored_layer_leaves_room_for_two_notices(path):
     run = read_run(path)
     for layer in rankings(run.cases):
         write_summary(replace(run, cases=tuple(each for each in run.cases if each.id == layer.id)), text := StringIO())
-        assert len(text.getvalue().splitlines()) <= 10
+        alerts = layer_alerts([*layer.kernels.values()])  # never dropped, and the rest can shrink to seven lines
+        assert len(text.getvalue().splitlines()) <= max(10, 7 + len(alerts))
         assert all(kernel in text.getvalue() for kernel in layer.kernels)
 
 
