@@ -67,12 +67,14 @@ def imported_files(loaded: Iterable[Path], kernel: Path, added_to_path: Sequence
             names, found = list(_names_imported_by(text)), set[Path]()
         except (SyntaxError, ValueError):
             continue  # importing it reports that
-        if _EDITS_PATH.search(text):
-            searched += (str(place) for place in _spelled_out(module, ["", *_strings(text)]) if place.is_dir())
+        edits_path, computes_imports = _EDITS_PATH.search(text), _COMPUTES_IMPORTS.search(text)
+        strings = _strings(text) if edits_path or computes_imports else []
+        if edits_path:
+            searched += (str(place) for place in _spelled_out(module, ["", *strings]) if place.is_dir())
             own_folders.cache_clear()
-        if _COMPUTES_IMPORTS.search(text):
-            names += (each for each in _strings(text) if re.fullmatch(r"\.*\w[\w.]*", each))
-            found.update(place for place in _spelled_out(module, _strings(text)) if place.suffix == ".py")
+        if computes_imports:
+            names += (each for each in strings if re.fullmatch(r"\.*\w[\w.]*", each))
+            found.update(place for place in _spelled_out(module, strings) if place.suffix == ".py")
             found.update(kernel.glob("*.py"))
         for name in names:
             found.update(_files_of(name, module, own_folders))
