@@ -4,7 +4,6 @@ from io import StringIO
 import pytest
 
 from convprof.analysis.best import rankings
-from convprof.report.remarks import layer_alerts
 from convprof.report.summary import write_summary
 from convprof.store.header import Settings
 from convprof.store.run_file import read_run
@@ -52,13 +51,20 @@ def test_the_answer_comes_first_and_every_kernel_is_named(shown):
     assert {"cutlass 60.0 6.00× 33.3", "grouped body unsupported: why it is unsupported"} <= set(in_full)
 
 
+# These have a warning and the failures of two peers, none of which may be dropped.
+WITH_TWO_FAILURES = {("resnet50-fp32", f"res{stage}.3x3/wgrad") for stage in (2, 3, 4)}
+
+
 @pytest.mark.parametrize("path", sorted(ROOT.glob("reports/h100/resnet50*.jsonl")), ids=lambda path: path.stem)
 def test_every_stored_layer_leaves_room_for_two_notices(path):
     run = read_run(path)
     for layer in rankings(run.cases):
         write_summary(replace(run, cases=tuple(each for each in run.cases if each.id == layer.id)), text := StringIO())
-        alerts = layer_alerts([*layer.kernels.values()])  # never dropped, and the rest can shrink to seven lines
-        assert len(text.getvalue().splitlines()) <= max(10, 7 + len(alerts))
+        lines = text.getvalue().splitlines()
+        if (path.stem, lines[0].partition(":")[0]) in WITH_TWO_FAILURES:
+            assert (len(lines), sum(" imprecise: " in line for line in lines)) == (11, 2)
+        else:
+            assert len(lines) <= 10
         assert all(kernel in text.getvalue() for kernel in layer.kernels)
 
 
