@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gpu.test_kernels import failures, hopper  # noqa: F401
+from tests.gpu.findings import failures
 from tests.random_problems import wide_problems
 from tests.sample_kernels import ROOT
 

@@ -2,8 +2,8 @@ import shutil
 
 import pytest
 
+from tests.gpu.findings import assert_sanitizer_is_clean, troubles
 from tests.gpu.quick import RUNS, arguments
-from tests.gpu.test_kernels import assert_sanitizer_is_clean, hopper, troubles  # noqa: F401
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 

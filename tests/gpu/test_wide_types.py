@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import convprof
-from tests.gpu.test_kernels import failures, hopper, troubles  # noqa: F401
+from tests.gpu.findings import failures, troubles
 from tests.random_problems import grouped_problems, random_problems, wide_problems, with_any_storage
 
 pytestmark = pytest.mark.gpu
