@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
+from math import prod
 from os import PathLike, fspath
 from pathlib import Path
 
@@ -35,6 +36,8 @@ Pins = tuple[tuple[str, str], ...]  # keys of a config, with their values as `--
 
 _LOG = logging.getLogger("convprof")
 _PACKAGE = str(Path(__file__).parents[1])
+_WINNER = "the winner"
+_NEARBY = 2  # the most by which a batch or a size may be larger or smaller than a winner's
 
 
 def text(path: object) -> str:
@@ -63,6 +66,16 @@ def _has_pins(config: Config, pins: Pins) -> bool:
     return all(key in config and matches(config[key], value) for key, value in pins)
 
 
+def _layer_id(problem: Problem) -> str:
+    """The same for problems that differ only in their batch, their size, or where their slices start."""
+    return replace(at_first_channel(problem), n=1, size=(1,) * problem.rank).id
+
+
+def _ratios(first: Problem, second: Problem) -> list[float]:
+    """Of the larger to the smaller, for the batch and each axis."""
+    return [max(pair) / min(pair) for pair in zip((first.n, *first.size), (second.n, *second.size), strict=True)]
+
+
 class Chooser:
     """Chooses and builds kernels, given one version of a tuning table's file and the kernels that the caller named."""
 
@@ -71,7 +84,7 @@ class Chooser:
         self.table = read_tuning_table(path) if path else TuningTable(Limits())
         self._winners: dict[str, list[Winner]] = {}
         for winner in sorted(self.table.winners, key=lambda each: each.created, reverse=True):
-            self._winners.setdefault(at_first_channel(winner.problem).id, []).append(winner)
+            self._winners.setdefault(_layer_id(winner.problem), []).append(winner)
         self.tuned = lru_cache(maxsize=4096)(self._tuned)
         self.case = lru_cache(maxsize=4096)(self._case)
 
@@ -84,15 +97,26 @@ class Chooser:
         for problem in problems:
             if (case := self.tuned(problem, library)) and _has_pins(case.config, pins):
                 return case
-        return self._first_choice(problems, library, pins)
+        return self._nearby(problems[0], library, pins) or self._first_choice(problems, library, pins)
 
-    def _winners_for(self, problem: Problem, alignment: int) -> list[Winner]:
+    def _winners_for(self, problem: Problem, alignment: int, farthest: float = 1) -> list[Winner]:
         """A view's channel offset tells a kernel only its alignment, so a winner serves every slice aligned alike."""
         return [
             winner
-            for winner in self._winners.get(at_first_channel(problem).id, ())
-            if all(misalignment(winner.problem, x, alignment) == misalignment(problem, x, alignment) for x in "xy")
+            for winner in self._winners.get(_layer_id(problem), ())
+            if max(_ratios(winner.problem, problem)) <= farthest
+            and all(misalignment(winner.problem, x, alignment) == misalignment(problem, x, alignment) for x in "xy")
         ]
+
+    def _nearby(self, problem: Problem, library: ArrayLibrary, pins: Pins) -> BuiltCase | None:
+        """The choice that won at the nearest other batch and size. The kernels that the caller named come before it."""
+        named, winners = {ref.name for ref in self._refs}, self._winners_for(problem, library.device.alignment, _NEARBY)
+        for winner in sorted(winners, key=lambda each: prod(_ratios(each.problem, problem))):
+            is_wanted = _has_pins(winner.config, pins) and (not named or winner.kernel in named)
+            if is_wanted and max(_ratios(winner.problem, problem)) > 1:
+                with suppress(Unsupported):
+                    return self._by_winner(winner, problem, library, "a nearby winner")
+        return None
 
     def _tuned(self, problem: Problem, library: ArrayLibrary) -> BuiltCase | None:
         """The table's winner, built. This warns if the table has winners for the problem and none can be used."""
@@ -101,8 +125,7 @@ class Chooser:
         winners = self._winners_for(problem, library.device.alignment)
         for winner in sorted(winners, key=lambda each: each.device != here):
             try:
-                kernel = self._kernel_of(winner, library.device)
-                return self._build(kernel, replace(problem, view=winner.problem.view), winner.config, library, True)
+                return self._by_winner(winner, replace(problem, view=winner.problem.view), library, _WINNER)
             except Unsupported as reason:
                 reasons.append(str(reason))
         if reasons:
@@ -131,14 +154,18 @@ class Chooser:
             raise Unsupported(f"the source of kernel {ref.name} has changed; {again}")
         return kernel
 
-    def _build(self, kernel: Kernel, problem: Problem, config: Config, library: ArrayLibrary, tuned: bool) -> BuiltCase:
+    def _by_winner(self, winner: Winner, problem: Problem, library: ArrayLibrary, origin: str) -> BuiltCase:
+        kernel = self._kernel_of(winner, library.device)
+        if winner.config not in _configs(kernel, problem, library.device):
+            raise Unsupported(f"kernel {kernel.traits.name} does not offer its config")
+        return self._build(kernel, problem, winner.config, library, origin)
+
+    def _build(self, kernel: Kernel, problem: Problem, config: Config, library: ArrayLibrary, origin: str) -> BuiltCase:
         if self.table.limits.deterministic:
             require_deterministic(kernel)
-        if tuned and config not in _configs(kernel, problem, library.device):
-            raise Unsupported(f"kernel {kernel.traits.name} does not offer its config")
-        case = BuiltCase(kernel, problem, config, tuned, self.table.limits.workspace_bytes, library)
+        case = BuiltCase(kernel, problem, config, origin == _WINNER, self.table.limits.workspace_bytes, library)
         choice = printable(f"{kernel.traits.name} {config_text(config)}".strip())
-        _LOG.info('"%s": %s, %s', to_inline(problem), choice, "the winner" if tuned else "a first choice")
+        _LOG.info('"%s": %s, %s', to_inline(problem), choice, origin)
         return case
 
     def _first_choice(self, problems: Sequence[Problem], library: ArrayLibrary, pins: Pins) -> BuiltCase:
@@ -152,7 +179,7 @@ class Chooser:
                     others.setdefault(kernel.traits.name, config)
                     continue
                 with suppress(Unsupported):
-                    return self._build(kernel, problem, config, library, tuned=False)
+                    return self._build(kernel, problem, config, library, "a first choice")
         stated = f'"{to_inline(problems[-1])}"'
         if not pins:
             raise InputError(f"no kernel takes {stated} with {self.table.limits}")

@@ -29,8 +29,8 @@ TILED = full_form(
 )
 
 
-def chosen(n=1, **arguments):
-    plan = ConvPlan(np.ones((n, 4, 3, 3), "float32"), np.ones((2, 4, 1, 1), "float32"), **arguments)
+def chosen(n=1, size=(3, 3), **arguments):
+    plan = ConvPlan(np.ones((n, 4, *size), "float32"), np.ones((2, 4, 1, 1), "float32"), **arguments)
     return plan.kernel, plan.config, plan.tuned
 
 
@@ -46,10 +46,33 @@ def test_the_winner_is_used_and_an_unseen_problem_gets_a_first_choice(tuned, wri
     with caplog.at_level(logging.INFO, "convprof"):
         assert chosen(table=table, kernels=kernel) == ("mine", {"tile": 3}, True)
     assert "mine tile=3, the winner" in caplog.text
-    assert chosen(2, table=table, kernels=kernel) == ("mine", {"tile": 1}, False)
-    assert chosen(2, table=table) == ("numpy", {}, False)
+    assert chosen(3, table=table, kernels=kernel) == ("mine", {"tile": 1}, False)
+    assert chosen(3, table=table) == ("numpy", {}, False)
     tuned(SOURCE, "--kernel", kernel, "--config", "tile=2", "--force")
     assert chosen(table=table, kernels=kernel) == ("mine", {"tile": 2}, True)
+
+
+def test_the_nearest_winner_serves_up_to_twice_or_half_its_batch_and_size(tuned, write, caplog):
+    kernel = write("mine.py", TILED)
+    tuned(f"{SOURCE} n=8", "--kernel", kernel, "--config", "tile=2")
+    table = tuned(f"{SOURCE} n=20", "--kernel", kernel, "--config", "tile=3", "--resume")
+    with caplog.at_level(logging.INFO, "convprof"):
+        tiles = {n: chosen(n, table=table, kernels=kernel)[1]["tile"] for n in (3, 4, 12, 13, 40, 41)}
+    assert tiles == {3: 1, 4: 2, 12: 2, 13: 3, 40: 3, 41: 1}
+    assert "mine tile=2, a nearby winner" in caplog.text
+    assert chosen(8, (2, 6), table=table, kernels=kernel) == ("mine", {"tile": 2}, False)
+    assert chosen(8, (3, 7), table=table, kernels=kernel) == ("mine", {"tile": 1}, False)
+
+
+def test_a_nearby_winner_yields_to_what_the_caller_asks_for_and_never_warns(tuned, write):
+    kernel = write("mine.py", TILED)
+    table = tuned(SOURCE, "--kernel", kernel, "--config", "tile=3")
+    assert chosen(2, table=table, kernels=kernel, config={"tile": 2}) == ("mine", {"tile": 2}, False)
+    assert chosen(2, table=table) == ("numpy", {}, False)
+    rewrite(table, {"source_hash": "0"})
+    assert chosen(2, table=table, kernels=kernel) == ("mine", {"tile": 1}, False)
+    table = tuned(SOURCE, "--kernel", "numpy", "--force")
+    assert chosen(2, table=table, kernels=kernel) == ("mine", {"tile": 1}, False)
 
 
 def test_a_first_choice_keeps_to_the_tables_limits(tuned, write):
