@@ -6,9 +6,10 @@ from statistics import median, quantiles
 
 from convprof.errors import InputError
 from convprof.problems.elements import ELEMENTS
+from convprof.problems.functions import functions_of
 from convprof.problems.inline import to_inline
 from convprof.problems.problem import CHANNELS_FIRST, CHANNELS_LAST, Problem
-from convprof.problems.sources import load_problems
+from convprof.problems.sources import Selection
 from convprof.store.case import Case
 
 _NEAR_TYPES = {
@@ -46,7 +47,7 @@ def changed(problem: Problem, changes: Sequence[Change]) -> Problem | None:
     """Returns the problem with the changes made, or None if they make it invalid."""
     settings = [setting for change in changes for setting in change.settings]
     try:
-        (other,) = load_problems([to_inline(problem)], settings)
+        (other,) = Selection([to_inline(problem)], settings, functions=functions_of(problem)).problems()
     except InputError:
         return None
     return replace(other, name="/".join([problem.name, *settings]), count=problem.count)

@@ -12,6 +12,7 @@ from convprof.api.geometry import Geometry, problem_of
 from convprof.api.views import OFFSETS, alignment_of, moved_address, offset_view, overlap, view_around
 from convprof.errors import MismatchError
 from convprof.kernel.arrays import numpy_dtype
+from convprof.problems.functions import FunctionsArgument, UserFunctions, read_functions, with_functions
 from convprof.problems.importers.findings import Fields, fields_of
 from convprof.problems.problem import Axes, Problem, View, is_channels_last, same_strides
 
@@ -45,11 +46,13 @@ class Statement:
     dtype: str
     channels_last: bool
     features: Fields
+    functions: UserFunctions | None
 
     def problem(self, op: str = "fprop", **views: View) -> Problem:
         parts = {f"view.{name}.{key}": value for name, view in views.items() for key, value in view.stated().items()}
         features = self.features + fields_of(parts)
-        return problem_of(self.x_shape, self.w_shape, self.geometry, self.dtype, self.channels_last, op, features)
+        stated = problem_of(self.x_shape, self.w_shape, self.geometry, self.dtype, self.channels_last, op, features)
+        return with_functions(stated, self.functions)
 
     def forward_problems(self, tensors: Tensors, may_copy_input: bool) -> tuple[Problem, ...]:
         """The problem that leaves the input and the output where they are, then the one that copies the input.
@@ -77,6 +80,7 @@ def statement_of(
     channels_last: bool | None = None,
     epilogue: EpilogueArgument = None,
     out_dtype: object = None,
+    functions: FunctionsArgument = None,
 ) -> Statement:
     """With no layout given, it is that of the input."""
     x, w = tensors["x"], tensors["w"]
@@ -92,7 +96,7 @@ def statement_of(
             channels_last = not channels_last  # one channel does not show a layout
     dtype = _problem_dtype(x)
     features = fusion_fields(tensors, dtype, epilogue, out_dtype)
-    statement = Statement(x.shape, w.shape, geometry, dtype, channels_last, features)
+    statement = Statement(x.shape, w.shape, geometry, dtype, channels_last, features, read_functions(functions))
     if epilogue is not None:
         require_all_used(statement.problem(), tensors)
     return statement

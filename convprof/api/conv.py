@@ -19,6 +19,7 @@ from convprof.api.dispatch import AnyPath, Kernels, chooser_for, pins_of
 from convprof.api.fusion import EpilogueArgument
 from convprof.api.geometry import Geometry, Padding, PerAxis, geometry_of
 from convprof.errors import MismatchError
+from convprof.problems.functions import FunctionsArgument
 
 _Tensor = TypeVar("_Tensor")
 
@@ -33,6 +34,7 @@ def conv(
     groups: int = 1,
     *,
     epilogue: EpilogueArgument = None,
+    functions: FunctionsArgument = None,
     residual: Any = None,
     out_dtype: Any = None,
     filter_scale: Any = None,
@@ -48,13 +50,14 @@ def conv(
 
     Tensors are indexed [n, c, *size] and [k, c/groups, *filter], with the layout in their strides. The result has
     the layout of `input`. `epilogue` is an activation, which follows the bias and the residual, or an expression of
-    acc, bias and residual. An offset is one int64 on the device, and moves its tensor by so many bytes.
+    acc, bias and residual. `functions` has the code of those that it calls as user.NAME. An offset is one int64 on the
+    device, and moves its tensor by so many bytes.
 
     `kernels` holds your own kernels, as `--kernel` takes them, and `config` pins keys of the config. On a GPU the work
     is queued on `stream`, or else on the current stream of the input's library.
     """
     geometry = geometry_of(shape_of(weight), stride, padding, dilation, groups)
-    options = _Options(epilogue, residual, out_dtype, filter_scale, out, input_offset, out_offset, config)
+    options = _Options(epilogue, functions, residual, out_dtype, filter_scale, out, input_offset, out_offset, config)
     return _convolve(input, weight, bias, geometry, options, table, kernels, stream)
 
 
@@ -69,6 +72,7 @@ def conv_transpose(
     dilation: PerAxis = 1,
     *,
     epilogue: EpilogueArgument = None,
+    functions: FunctionsArgument = None,
     residual: Any = None,
     out_dtype: Any = None,
     out: _Tensor | None = None,
@@ -81,7 +85,7 @@ def conv_transpose(
 ) -> _Tensor:
     """PyTorch's conv_transpose1d, 2d or 3d, with `weight` indexed [c, k/groups, *filter]. Otherwise as `conv`."""
     geometry = geometry_of(shape_of(weight), stride, padding, dilation, groups, True, output_padding)
-    options = _Options(epilogue, residual, out_dtype, None, out, input_offset, out_offset, config)
+    options = _Options(epilogue, functions, residual, out_dtype, None, out, input_offset, out_offset, config)
     return _convolve(input, weight, bias, geometry, options, table, kernels, stream)
 
 
@@ -89,6 +93,7 @@ class _Options(NamedTuple):
     """The keywords that PyTorch's operator does not have. Each is None unless it was given."""
 
     epilogue: EpilogueArgument
+    functions: FunctionsArgument
     residual: Any
     out_dtype: Any
     filter_scale: Any
@@ -148,7 +153,7 @@ def _run_once(
         tensors = views_of(x=input, w=weight, bias=bias, **others)
         unbatched = lacks_batch(tensors)
         tensors = with_batch(tensors, options.out, unbatched)
-        statement = statement_of(tensors, geometry, None, options.epilogue, options.out_dtype)
+        statement = statement_of(tensors, geometry, None, options.epilogue, options.out_dtype, options.functions)
         problems = statement.forward_problems(tensors, may_copy_input=True)
         case = chooser_for(table, kernels).case(problems, library, pins_of(options.config))
         y = run_forward(case, library, checked_tensors(case, tensors, handle, may_copy=True), None, handle)

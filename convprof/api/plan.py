@@ -25,6 +25,7 @@ from convprof.api.fusion import EpilogueArgument
 from convprof.api.geometry import Padding, PerAxis, geometry_of
 from convprof.errors import MismatchError
 from convprof.forks import released_at_fork
+from convprof.problems.functions import FunctionsArgument
 from convprof.problems.problem import Problem
 from convprof.store.case import Config
 
@@ -63,6 +64,7 @@ class ConvPlan:
         transposed: bool = False,
         output_padding: PerAxis = 0,
         epilogue: EpilogueArgument = None,
+        functions: FunctionsArgument = None,
         residual: Any = None,
         out_dtype: Any = None,
         filter_scale: Any = None,
@@ -77,7 +79,7 @@ class ConvPlan:
             tensors = views_of(x=input, w=weight, bias=bias, residual=residual, filter_scale=filter_scale)
             self._unbatched = lacks_batch(tensors)
             tensors = with_batch(tensors, None, self._unbatched)
-            self._statement = statement_of(tensors, geometry, None, epilogue, out_dtype)
+            self._statement = statement_of(tensors, geometry, None, epilogue, out_dtype, functions)
             self._chooser, self._pins = chooser_for(table, kernels), pins_of(config)
             self._case = self._chooser.case((self._statement.problem(),), library, self._pins)
             if residual is not None:

@@ -15,7 +15,8 @@ from convprof.errors import InputError
 from convprof.kernel.catalog import select
 from convprof.measure.runner import Plan, Runner, RunProgress, make_header
 from convprof.measure.supervisor import Supervisor, check_pins, introduce
-from convprof.problems.sources import load_problems
+from convprof.problems.functions import read_functions
+from convprof.problems.sources import Selection
 from convprof.report.frames import case_frame
 from convprof.store.case import as_typed
 from convprof.store.header import Settings
@@ -33,6 +34,7 @@ def run(
     set: Mapping[str, object] | None = None,
     match: str | Sequence[str] = (),
     kernels: Kernels = (),
+    functions: AnyPath | None = None,
     device: str = "auto",
     tune: Literal["off", "quick", "full"] = "quick",
     config: Mapping[str, object] | None = None,
@@ -64,11 +66,14 @@ def run(
     if output is not None and Path(text(output)).exists():
         raise InputError(f"{output} exists; choose another output, or remove it")
     overrides = [f"{key}={_override(value)}" for key, value in (set or {}).items()]
-    problems, refs = load_problems(texts(sources), overrides, texts(match)), select(texts(kernels))
+    functions = None if functions is None else text(functions)
+    problems = Selection(texts(sources), overrides, texts(match), functions=read_functions(functions)).problems()
+    refs = select(texts(kernels))
     pinned = {key: as_typed(value) for key, value in (config or {}).items()}
     settings = Settings(seed, tune, pinned, cache, bool(sustained), bool(check_only))
     options = asdict(settings) | {"device": device, "repeat": repeat, "set": overrides, "match": texts(match)}
     options |= {"kernel": texts(kernels), "config": ["=".join(pin) for pin in pinned.items()], "pinned": []}
+    options["functions"] = functions or False
     with TemporaryDirectory(prefix="convprof-") as scratch, closing(CaseIndex()) as index:
         path = Path(scratch, "run.jsonl") if output is None else Path(output)
         with Supervisor(device, refs, timeout) as supervisor:

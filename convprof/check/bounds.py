@@ -1,13 +1,13 @@
 """How far a correct kernel's output may lie from the reference, before and after its epilogue."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from math import frexp, inf, sqrt
 from typing import Any
 
 from convprof.backends.device import Array
-from convprof.kernel.features import ARRAY_FUNCTIONS
+from convprof.kernel.features import operate
 from convprof.problems.elements import ELEMENTS
 from convprof.problems.epilogue import COMPARISONS, Node
 from convprof.problems.problem import Problem
@@ -111,9 +111,11 @@ def through_epilogue(xp: Any, problem: Problem, variables: Mapping[str, Ranged],
         if not node.args:
             return variables[node.op]
         args = [as_read(arg) for arg in node.args]
-        value = ARRAY_FUNCTIONS[node.op](xp, *(arg.value for arg in args))
-        error = _spread(xp, node.op, value, args)
-        if node.op in _APPROXIMATED:
+        if node.is_users:  # its own roundings may act like errors in its arguments
+            args = [Ranged(arg.value, arg.error + _LIBRARY_ULPS * roundoff * abs(arg.value)) for arg in args]
+        value = operate(xp, node, [arg.value for arg in args])
+        error = _spread(xp, node, value, args)
+        if node.op in _APPROXIMATED or node.is_users:
             # Near their zeros these cancel, so their error does not shrink with the result.
             error = error + function_error * (abs(value) + (abs(args[0].value) if node.op in _STEEPEST else 1.0))
         elif node.op not in _EXACT:
@@ -123,9 +125,9 @@ def through_epilogue(xp: Any, problem: Problem, variables: Mapping[str, Ranged],
     return carry(problem.epilogue.tree)
 
 
-def _spread(xp: Any, op: str, value: Array, args: list[Ranged]) -> Array:
+def _spread(xp: Any, node: Node, value: Array, args: list[Ranged]) -> Array:
     """How far the exact result can move when each argument moves by its error."""
-    first, last = args[0], args[-1]
+    op, first, last = node.op, args[0], args[-1]
     if op in ("+", "-"):
         return first.error + last.error
     if op == "*":
@@ -141,9 +143,16 @@ def _spread(xp: Any, op: str, value: Array, args: list[Ranged]) -> Array:
         return xp.where(_may_be_either_side_of_zero(condition), farthest, chosen)
     if op in _STEEPEST:
         return _STEEPEST[op] * first.error
+
+    def moved(signs: Iterable[int]) -> Array:
+        ends = [arg.value + sign * arg.error for arg, sign in zip(args, signs, strict=True)]
+        return abs(operate(xp, node, ends) - value)
+
+    if node.is_users:  # it may rise with one argument and fall with another
+        singly = ([int(other is arg) for other in args] for arg in args)
+        return sum(xp.maximum(moved(signs), moved(-sign for sign in signs)) for signs in singly)
     # The rest never fall as an argument rises, so their extremes lie at the ends.
-    ends = [[arg.value + sign * arg.error for arg in args] for sign in (-1, 1)]
-    return reduce(xp.maximum, (abs(ARRAY_FUNCTIONS[op](xp, *end) - value) for end in ends))
+    return xp.maximum(moved([-1] * len(args)), moved([1] * len(args)))
 
 
 def _may_be_either_side_of_zero(number: Ranged) -> Array:

@@ -87,7 +87,7 @@ def explain(
         raise InputError(f"--base {base} is a group; name one kernel")
     if base is not None and base not in [ref.name for ref in refs if not ref.groups]:
         refs, base = select([*(kernels or DEFAULT_GROUPS), base]), select([base])[0].name
-    protect(output, None, [*selection.sources, *(ref.path for ref in refs)])
+    protect(output, None, [*selection.files, *(ref.path for ref in refs)])
     explanations: list[Explanation] = []
     with Supervisor(device, refs, timeout, budget) as supervisor:
         introduce(supervisor, device)

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -125,6 +126,7 @@ def _requests(
 def _tuning_table(selection: "Selection", pinned: dict[str, str]) -> "TuningTable | None":
     """The table that SOURCE names, with the winners that --match and --exclude keep. None for other sources."""
     from convprof.cli.filters import Filter
+    from convprof.problems.functions import with_functions
     from convprof.store.json_lines import TABLE, is_of_format
     from convprof.store.tuning_table import TuningTable, read_tuning_table
 
@@ -138,4 +140,6 @@ def _tuning_table(selection: "Selection", pinned: dict[str, str]) -> "TuningTabl
     table, kept = read_tuning_table(Path(path)), Filter(selection.patterns, selection.exclusions, ())
     if not (names := kept.problem_names(Path(path), [winner.problem.name for winner in table.winners])):
         raise InputError(f"{path} has no winner to export")
-    return TuningTable(table.limits, tuple(winner for winner in table.winners if winner.problem.name in names))
+    winners = (each for each in table.winners if each.problem.name in names)
+    defined = (replace(each, problem=with_functions(each.problem, selection.functions)) for each in winners)
+    return TuningTable(table.limits, tuple(defined))

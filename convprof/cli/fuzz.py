@@ -14,6 +14,7 @@ from convprof.cli.options import (
     arch_option,
     config_option,
     device_option,
+    functions_option,
     has_kernels,
     kernels_option,
     new_report_path,
@@ -29,6 +30,7 @@ from convprof.text import notice, printable
 
 if TYPE_CHECKING:
     from convprof.measure.fuzz import Counts, Failure
+    from convprof.problems.functions import UserFunctions
 
 _USUAL_JOBS, _MOST_JOBS = 8, 24
 
@@ -54,6 +56,7 @@ _USUAL_JOBS, _MOST_JOBS = 8, 24
 )
 @seed_option
 @set_option
+@functions_option
 @config_option
 @device_option
 @arch_option
@@ -74,6 +77,7 @@ def fuzz(
     jobs: int | None,
     seed: int,
     overrides: tuple[str, ...],
+    functions: "UserFunctions | None",
     pinned: dict[str, str],
     device: str,
     arch: str | None,
@@ -91,12 +95,13 @@ def fuzz(
     from convprof.measure.crew import Crew
     from convprof.measure.fuzz import Fuzzer
     from convprof.measure.supervisor import Supervisor, check_pins, introduce
+    from convprof.problems.functions import paths_of
     from convprof.store.header import Settings
 
     refs, settings = select(kernels), Settings(seed=seed, pinned=pinned, check_only=True)
     if output and output.exists() and not force:
         raise InputError(f"{output} exists; replace it with --force")
-    protect(output, None, [ref.path for ref in refs])
+    protect(output, None, [*paths_of(functions), *(ref.path for ref in refs)])
     if output:
         make_folder(output.parent)
     path = output or new_report_path("fuzz", ".yaml")
@@ -109,7 +114,7 @@ def fuzz(
         introduce(supervisor, device)
         if not has_kernels(supervisor):
             return Exit.NOTHING_RAN
-        fuzzer, began = Fuzzer(supervisor, settings, overrides, found), time.monotonic()
+        fuzzer, began = Fuzzer(supervisor, settings, overrides, functions, found), time.monotonic()
         check_pins([supervisor], fuzzer.examples(), settings)
         try:
             with Crew(supervisor, jobs or min(_USUAL_JOBS, ((os.cpu_count() or 1) + 1) // 2)) as crew:

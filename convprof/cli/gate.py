@@ -80,7 +80,7 @@ def gate(
         raise InputError(f"{output} exists; replace it with --force")
     policy = chosen_policy(policy_file, threshold)
     problems, refs, settings = selection.problems(), select(kernels), Settings(**options)
-    protect(output, junit, [*selection.sources, base, *filter(None, [policy_file]), *(ref.path for ref in refs)])
+    protect(output, junit, [*selection.files, base, *filter(None, [policy_file]), *(ref.path for ref in refs)])
     with ExitStack() as stack:
         baselines = find_baselines(refs, base, stack.enter_context(export_folder()))
         supervisor = stack.enter_context(Supervisor(device, baselines.refs, timeout, budget))

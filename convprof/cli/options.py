@@ -1,8 +1,9 @@
 """The options that several commands share, and the checks and output that go with them."""
 
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import fields
 from functools import wraps
 from itertools import count
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from convprof.analysis.failures import Tally
     from convprof.kernel.catalog import KernelRef
     from convprof.measure.supervisor import Supervisor
+    from convprof.problems.functions import UserFunctions
 
 _Command = TypeVar("_Command", bound=Callable[..., object])
 
@@ -38,6 +40,18 @@ def _repeatable(flag: str, parameter: str, metavar: str, help: str) -> Callable[
 
 set_option = _repeatable("--set", "overrides", "KEY=VALUE", "Override a field of every problem; commas sweep (n=1,8).")
 
+
+def _functions(_context: click.Context, _parameter: click.Parameter, path: str | None) -> "UserFunctions | None":
+    from convprof.problems.functions import read_functions
+
+    with redirect_stdout(sys.stderr):
+        return read_functions(path)
+
+
+functions_option = click.option(
+    "--functions", callback=_functions, metavar="FILE", help="A .py file with what epilogues call as user.NAME."
+)
+
 _SOURCE_OPTIONS = together(
     click.argument("sources", nargs=-1, required=True, metavar="SOURCE..."),
     set_option,
@@ -45,6 +59,7 @@ _SOURCE_OPTIONS = together(
     _repeatable("--exclude", "exclusions", "GLOB", "Leave out the problems with such a name."),
     _repeatable("--input", "inputs", "NAME=SIZES", "The sizes of an ONNX model's input, such as image=1x3x224x224."),
     _repeatable("--column", "columns", "THEIRS=OURS", "The field that a table's column holds, such as c_out=k."),
+    functions_option,
 )
 
 

@@ -27,11 +27,13 @@ def problems(selection: "Selection", output_format: str) -> None:
       convprof problems "n=1,8 c=64 size=56x56 k=64 filter=3 pad=1"
       convprof problems resnet50 --set n=1 --match "res2.*" --format yaml
     """
+    from convprof.problems.sources import stated_mentions
+    from convprof.problems.sweeps import merged
     from convprof.problems.yaml_file import yaml_lines
     from convprof.report.problems import problem_row, write_problem_table
     from convprof.report.tables import write_json
 
-    loaded = selection.problems()
+    loaded = merged(stated_mentions(selection))
     if output_format == "table":
         write_problem_table(loaded, sys.stdout)
     elif output_format == "json":

@@ -71,6 +71,7 @@ def profile(
     from convprof.kernel.catalog import select
     from convprof.measure.profile import profiles, timed, worth_profiling
     from convprof.measure.supervisor import BudgetSpent, Supervisor, check_pins, introduce
+    from convprof.problems.functions import with_functions
     from convprof.store.header import Settings
 
     if keep and keep.exists() and not force:
@@ -82,7 +83,8 @@ def profile(
     if run := _stored_run(selection):
         options |= _unless_given(run, "seed", "cache", "sustained")
         stored = {} if options["pinned"] else _stored_choices(run, named, [ref.name for ref in refs])
-    problems = list({case.id: case.problem for case in run.cases}.values()) if run else selection.problems()
+    of_run = {case.id: with_functions(case.problem, selection.functions) for case in (run.cases if run else ())}
+    problems = list(of_run.values()) or selection.problems()
     if stored:
         wanted = named | {case.kernel for cases in stored.values() for case in cases}
         refs = [ref for ref in refs if ref.name in wanted]

@@ -151,7 +151,7 @@ def run(
     problems = ProblemSpool(each for each in mentions(selection) if not shard or shard.takes(each[1]))
     with closing(problems), closing(CaseIndex()) as index:
         refs, settings = select(kernels), Settings(**options)
-        protect(path, junit, [*selection.sources, *(ref.path for ref in refs)])
+        protect(path, junit, [*selection.files, *(ref.path for ref in refs)])
         stored = None
         if resume and path.exists():
             with streamed_run(path) as (stored, cases):

@@ -79,7 +79,7 @@ def tune(
 
     require_writable(output, resume, force, "table")
     problems, refs, settings = selection.problems(), select(kernels), Settings(**options)
-    protect(output, None, [*selection.sources, *(ref.path for ref in refs)])
+    protect(output, None, [*selection.files, *(ref.path for ref in refs)])
     limits = Limits(max_workspace, deterministic)
     stored = read_tuning_table(output) if resume and output.exists() else TuningTable(limits)
     require_same_limits({output: stored.limits, "this command": limits})

@@ -160,6 +160,8 @@ def choose(
         return (
             f"does not take {' or '.join(lacking)}; {'numpy' if target.kind == 'cpu' else 'direct'} takes this problem"
         )
+    if kernel.traits.peer and problem.calls_user:
+        return "is a peer, which cannot call a function of your own"
     offered = kernel.configs(problem, target)
     if isinstance(offered, str):
         return offered

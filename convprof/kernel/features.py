@@ -1,7 +1,7 @@
 """Gives any kernel the features of a problem: its epilogue, on arrays or as CUDA source, and its filter scales."""
 
 import ctypes
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib import import_module
 from math import ceil, prod, sqrt
@@ -14,6 +14,7 @@ from convprof.backends.target import Target
 from convprof.kernel.contract import Bound, Built, Operands, aligned
 from convprof.problems.elements import ELEMENTS
 from convprof.problems.epilogue import COMPARISONS, OPERATORS, Node
+from convprof.problems.functions import UserCall, functions_of
 from convprof.problems.problem import Problem
 from convprof.shipped import INCLUDE_DIR
 
@@ -28,7 +29,7 @@ def _sigmoid(xp: Any, x: Array) -> Array:
 
 
 # Each takes the array module first. kernels/include/epilogue.cuh has the same functions for CUDA.
-ARRAY_FUNCTIONS: dict[str, Callable[..., Array]] = {
+_ARRAY_FUNCTIONS: dict[str, Callable[..., Array]] = {
     "+": lambda xp, a, b: a + b,
     "-": lambda xp, a, b: a - b,
     "*": lambda xp, a, b: a * b,
@@ -65,7 +66,14 @@ def evaluate(xp: Any, tree: Node, variables: Mapping[str, Array]) -> Array:
         return xp.full((), tree.value, variables["acc"].dtype)
     if not tree.args:
         return variables[tree.op]
-    return ARRAY_FUNCTIONS[tree.op](xp, *(evaluate(xp, arg, variables) for arg in tree.args))
+    return operate(xp, tree, [evaluate(xp, arg, variables) for arg in tree.args])
+
+
+def operate(xp: Any, node: Node, args: Sequence[Array]) -> Array:
+    """The operation of this node alone. A user's twin always runs on the host."""
+    if not isinstance(node, UserCall):
+        return _ARRAY_FUNCTIONS[node.op](xp, *args)
+    return xp.asarray(node.functions.call(node.name, *(args if xp.__name__ == "numpy" else map(xp.asnumpy, args))))
 
 
 def types_header(problem: Problem) -> dict[str, str]:
@@ -88,16 +96,20 @@ def types_header(problem: Problem) -> dict[str, str]:
     lines = [f"using {name} = {element};" for name, element in types.items()]
     lines += [f"constexpr bool {name} = {str(flag).lower()};" for name, flag in flags.items()]
     lines.append(f"#define EPILOGUE_BEFORE_RELU {_cuda(tree.args[0] if ends_in_relu else tree)}")
+    if functions := functions_of(problem):
+        lines += ["namespace user {", '#line 1 "CUDA"', functions.cuda, "", "}"]
     return {"problem_types.cuh": "\n".join(lines) + "\n"}
 
 
 def _cuda(tree: Node) -> str:
-    """Written from the tree alone, so none of the user's text reaches the compiler."""
+    """Written from the tree alone, so that a problem's text reaches the compiler only as the name of a function."""
     args = [_cuda(arg) for arg in tree.args]
     if tree.op == "number":
         return f"Math({float(tree.value)!r})"
     if tree.op in OPERATORS:
         return f"{'Math' * (tree.op in COMPARISONS)}({args[0]} {tree.op} {args[1]})"
+    if isinstance(tree, UserCall):
+        return f"Math(user::{tree.name}({', '.join(args)}))"
     return f"fn::{tree.op}({', '.join(args)})" if args else tree.op
 
 

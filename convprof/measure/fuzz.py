@@ -14,6 +14,7 @@ from convprof.kernel.contract import Choice
 from convprof.measure.crew import Crew
 from convprof.measure.messages import Job, Offered
 from convprof.measure.supervisor import Supervisor
+from convprof.problems.functions import UserFunctions, with_functions
 from convprof.problems.fuzzing import Drawer, oddities, simpler
 from convprof.problems.problem import Problem
 from convprof.store.case import Case, Config, Status
@@ -69,9 +70,15 @@ class Fuzzer:
     """Results are taken in the order of the draws, so they do not depend on the number of workers."""
 
     def __init__(
-        self, supervisor: Supervisor, settings: Settings, overrides: Sequence[str], found: Callable[[Failure], None]
+        self,
+        supervisor: Supervisor,
+        settings: Settings,
+        overrides: Sequence[str],
+        functions: UserFunctions | None,
+        found: Callable[[Failure], None],
     ) -> None:
         self._kind, self._settings, self._overrides, self._found = supervisor.target.kind, settings, overrides, found
+        self._functions = functions
         self._subjects = [_Subject(name, self._drawer()) for name in supervisor.kernels]
         self.counts = {subject.name: subject.counts for subject in self._subjects}
         self.failures: list[Failure] = []
@@ -122,6 +129,7 @@ class Fuzzer:
 
     def _check(self, kernel: str, problem: Problem, pick: _Pick, screens: bool, supervisor: Supervisor) -> list[Case]:
         """The cases of the picked configs, less those that the kernel declines."""
+        problem = with_functions(problem, self._functions)
         *_, offer = None, *supervisor.offers(problem, [kernel], self._settings)
         cases = [offer] if isinstance(offer, Case) else []
         if isinstance(offer, Offered):

@@ -17,6 +17,7 @@ from convprof.backends.cuda.cache import CompileError
 from convprof.backends.target import Target
 from convprof.kernel.catalog import KernelRef
 from convprof.kernel.contract import Choice, KernelTraits, Unsupported
+from convprof.problems.functions import functions_of, paths_of
 from convprof.problems.inline import to_inline
 from convprof.problems.problem import Problem
 from convprof.shipped import KERNELS_DIR
@@ -172,6 +173,8 @@ class Recorder:
         words = ["--kernel", kernel.typed]
         for key, value in (choice.config if choice else {}).items():
             words += ["--config", f"{key}={as_typed(value)}"]
+        for path in paths_of(functions_of(self.job.problem)):
+            words += ["--functions", path]
         if self.job.settings.seed:
             words += ["--seed", str(self.job.settings.seed)]
         if self.machine.kind == "cpu":

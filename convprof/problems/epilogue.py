@@ -18,6 +18,7 @@ _EXAMPLE_ARGUMENTS = {"min": "acc, 0", "max": "acc, 0", "clamp": "acc, -128, 127
 _EXAMPLE_ARGUMENTS |= dict.fromkeys(_UNARY, "acc")
 # Each function has its number of arguments.
 FUNCTIONS = {name: arguments.count(",") + 1 for name, arguments in _EXAMPLE_ARGUMENTS.items()}
+USER = "user."  # starts the name of a user's own function
 
 _BINDING = dict.fromkeys(COMPARISONS, 1) | {"+": 2, "-": 2, "*": 3, "/": 3}
 _TIGHTEST = 4
@@ -25,6 +26,7 @@ _SMALLEST_FP32 = 2.0**-149
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?")
 # A number takes the letters that follow it, so that 0.5f and 0x10 are refused whole.
 _TOKEN = re.compile(r"\.?[0-9](?:e[+-]|[\w.])*|\w[\w.]*|\*\*|//|<<|>>|[<>=!]=|\S")
+_USERS_NAME = re.compile(r"user\.[a-z_][a-z0-9_]*")
 _TOO_DEEP = f"has operations or brackets nested over {MAX_NESTING} deep, the limit"
 _HINTS = {
     token: hint
@@ -55,9 +57,13 @@ _HINTS = {
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    op: str  # "number", "neg", or one of VARIABLES, OPERATORS and FUNCTIONS
+    op: str  # "number", "neg", one of VARIABLES, OPERATORS and FUNCTIONS, or "user.NAME"
     args: tuple["Node", ...] = ()
     value: float = 0.0  # of a number, which may be negative
+
+    @property
+    def is_users(self) -> bool:
+        return self.op.startswith(USER)
 
     def walk(self) -> Iterator["Node"]:
         yield self
@@ -156,7 +162,7 @@ class _Parser:
         token = self._tokens[-1]
         if token in VARIABLES:
             return Node(self._tokens.pop())
-        if token in FUNCTIONS:
+        if token in FUNCTIONS or _USERS_NAME.fullmatch(token):
             return self._call(self._tokens.pop(), depth)
         if token.removeprefix(".")[:1].isdigit():
             return Node("number", value=read_number(self._tokens.pop()))
@@ -169,7 +175,7 @@ class _Parser:
         raise self._unexpected("a number, a name or (")
 
     def _call(self, name: str, depth: int) -> Node:
-        usage = f"{name}({_EXAMPLE_ARGUMENTS[name]})"
+        usage = f"{name}({_EXAMPLE_ARGUMENTS.get(name, 'acc')})"
         if not self._take("("):
             raise Mistake(f"{name} is a function; call it, as in {usage}")
         args = [] if self._tokens[-1] == ")" else [self._chain(depth + 1)]
@@ -178,7 +184,7 @@ class _Parser:
                 raise Mistake(f"there are no keyword arguments; write {usage}")
             args.append(self._chain(depth + 1))
         self._close()
-        if len(args) != (wanted := FUNCTIONS[name]):
+        if len(args) != (wanted := FUNCTIONS.get(name, len(args) or 1)):
             raise Mistake(f"{name} takes {wanted} argument{'s' * (wanted != 1)}, got {len(args)}; write {usage}")
         return _operation(name, *args)
 
@@ -200,7 +206,7 @@ class _Parser:
 
 def _unknown_name(name: str) -> Mistake:
     likely = closest(name.rpartition(".")[2], (*VARIABLES, *FUNCTIONS))  # also for torch.relu
-    known = f"the variables are {', '.join(VARIABLES)}, and the functions {', '.join(FUNCTIONS)}"
+    known = f"the variables are {', '.join(VARIABLES)}, and the functions {', '.join(FUNCTIONS)} and user.NAME"
     return Mistake(f"got {shortened(name)!r}; {f'did you mean {likely}?' if likely else known}")
 
 
@@ -229,7 +235,7 @@ class Epilogue:
         return any(node.op == name for node in self.tree.walk())
 
     def stated(self) -> dict[str, Any]:
-        return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
+        return {each.name: value for each in fields(Epilogue) if (value := getattr(self, each.name)) != each.default}
 
 
 def _scaled(factor: float, name: str) -> Node:

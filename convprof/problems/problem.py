@@ -9,7 +9,7 @@ from math import prod
 from typing import Any
 
 from convprof.problems.elements import ELEMENTS
-from convprof.problems.epilogue import Epilogue
+from convprof.problems.epilogue import USER, Epilogue
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,6 +119,11 @@ class Problem:
     def uses(self, operand: str) -> bool:
         """Whether the epilogue reads "bias" or "residual"."""
         return bool(self.epilogue and self.epilogue.uses(operand))
+
+    @property
+    def calls_user(self) -> bool:
+        """Whether the epilogue calls a user's own function."""
+        return bool(self.epilogue and self.epilogue.expr and USER in self.epilogue.expr)
 
     @property
     def bias_dtype(self) -> str:

@@ -15,6 +15,7 @@ from typing import BinaryIO
 from convprof.errors import InputError
 from convprof.files import ScratchDatabase
 from convprof.problems.entry import Entry
+from convprof.problems.functions import UserFunctions, paths_of, with_functions
 from convprof.problems.importers.columns import check_column_options
 from convprof.problems.importers.findings import Findings
 from convprof.problems.importers.formats import imported, known_formats, refuse_unknown
@@ -55,6 +56,12 @@ class Selection:
     exclusions: Sequence[str] = ()
     inputs: Sequence[str] = ()
     columns: Sequence[str] = ()
+    functions: UserFunctions | None = None
+
+    @property
+    def files(self) -> list[str]:
+        """Whatever may name a file that is read."""
+        return [*self.sources, *paths_of(self.functions)]
 
     def problems(self) -> list[Problem]:
         """The distinct problems. One InputError lists every mistake."""
@@ -66,6 +73,11 @@ def load_problems(sources: Sequence[str], overrides: Sequence[str] = (), pattern
 
 
 def mentions(selection: Selection) -> Iterator[Mention]:
+    return ((entry, with_functions(problem, selection.functions)) for entry, problem in stated_mentions(selection))
+
+
+def stated_mentions(selection: Selection) -> Iterator[Mention]:
+    """These can be listed, but those that call a user's function cannot be built."""
     _refuse_misuse(sources := selection.sources)
     mistakes = Mistakes()
     settings, names = (

@@ -1,4 +1,4 @@
-# convprof export examples/cpp/layers.yaml --name net -o net
+# convprof export examples/cpp/layers.yaml --functions examples/functions.py --name net -o net
 # cmake -S examples/cpp -B build -DNET=$PWD/net && cmake --build build
 cmake_minimum_required(VERSION 3.16)
 project(convprof_examples LANGUAGES C CXX)

@@ -9,7 +9,7 @@ problems:
     pad: 1
     dtype: tf32
     out_dtype: int8
-    epilogue: {expr: "where(acc > 0, 4 * acc, acc / 2)"}
+    epilogue: {expr: "4 * user.sawtooth(acc, 37.5)"}
     view: {y: {channels: 96, channel_offset: 32}}
   - {name: blur3, groups: depthwise, filter: 3, pad: 1, dtype: fp32, layout: nchw}
   - {name: blur5, groups: depthwise, filter: 5, pad: 2, dtype: fp32, layout: nchw}

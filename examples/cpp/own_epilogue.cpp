@@ -1,4 +1,4 @@
-// Applies the expression of layers.yaml, converts to int8, and stores into channels 32 to 63 of a wider tensor.
+// Applies a device function of ../functions.py, converts to int8, and stores into channels 32 to 63 of a wider tensor.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -21,7 +21,7 @@ int main() {
 
   const auto sums = reference(shape, true, x, w);
   for (size_t i = 0; i < sums.size(); i++) {
-    const float value = std::rint(sums[i] > 0 ? 4 * sums[i] : sums[i] / 2);
+    const float value = std::rint(4 * std::fmod(sums[i], 37.5f));
     expected[i / shape.k * channels + first_channel + i % shape.k] = int8_t(std::clamp(value, -128.f, 127.f));
   }
   return report(download<int8_t>(wide, expected.size()) == expected);

@@ -1,4 +1,4 @@
-"""Applies an expression to the result, converts it to int8, and stores it into channels 32 to 63 of a wider tensor."""
+"""Applies a device function to the result, converts it to int8, and stores it in channels 32 to 63 of a wide tensor."""
 
 import cupy as cp
 import numpy as np
@@ -8,9 +8,11 @@ import convprof
 x = cp.random.randint(-2, 3, (2, 16, 16, 32)).astype("float16").transpose(0, 3, 1, 2)
 w = cp.random.randint(-2, 3, (32, 3, 3, 32)).astype("float16").transpose(0, 3, 1, 2)
 wide = cp.full((2, 16, 16, 96), 7, "int8").transpose(0, 3, 1, 2)
-convprof.conv(x, w, padding=1, epilogue="where(acc > 0, 4 * acc, acc / 2)", out_dtype="int8", out=wide[:, 32:64])
+functions = {"sawtooth": ("__device__ float sawtooth(float x, float period) { return fmodf(x, period); }", np.fmod)}
+epilogue = "4 * user.sawtooth(acc, 37.5)"
+convprof.conv(x, w, padding=1, epilogue=epilogue, functions=functions, out_dtype="int8", out=wide[:, 32:64])
 
 sums, expected = convprof.conv(x.get(), w.get(), padding=1), np.full(wide.shape, 7)
-expected[:, 32:64] = np.where(sums > 0, 4 * sums, sums / 2).round().clip(-128, 127)
+expected[:, 32:64] = (4 * np.fmod(sums, 37.5)).round().clip(-128, 127)
 cp.testing.assert_array_equal(wide, expected)
 print("ok")

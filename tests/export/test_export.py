@@ -240,7 +240,9 @@ def test_each_model_of_gpu_gets_its_own_winner(export, write, table, numbers_fro
 
 @pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
 def test_the_examples_compile(export):
-    export(EXAMPLES / "cpp" / "layers.yaml", "--name", "net", "--arch", "sm_75")
+    export(
+        EXAMPLES / "cpp" / "layers.yaml", "--functions", EXAMPLES / "functions.py", "--name", "net", "--arch", "sm_75"
+    )
     search = ["-isystem", pathfinder.find_nvidia_header_directory("cudart"), "-Iout"]
     command = ["c++", "-std=c++17", "-Wall", "-Wextra", "-fsyntax-only", *search, *EXAMPLES.glob("cpp/*.cpp")]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -25,7 +25,8 @@ def test_each_python_example_checks_its_answer(script, capsys, monkeypatch):
 
 @pytest.mark.skipif(not shutil.which("cmake"), reason="needs CMake")
 def test_each_cpp_example_checks_its_answer_and_the_self_check_is_clean(cli, tmp_path):
-    assert cli("export", EXAMPLES / "cpp" / "layers.yaml", "--name", "net", "-o", "net").exit_code == 0
+    layers = (EXAMPLES / "cpp" / "layers.yaml", "--functions", EXAMPLES / "functions.py")
+    assert cli("export", *layers, "--name", "net", "-o", "net").exit_code == 0
     subprocess.run(["cmake", "-S", EXAMPLES / "cpp", "-B", "build", f"-DNET={tmp_path / 'net'}"], check=True)
     subprocess.run(["cmake", "--build", "build"], check=True)
     for source in EXAMPLES.glob("cpp/*.cpp"):
