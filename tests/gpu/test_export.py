@@ -8,7 +8,8 @@ pytestmark = pytest.mark.gpu
 def test_the_winners_of_a_table_pass_the_checker_and_the_self_check_as_c(cli, run_cases):
     from cuda.pathfinder import find_nvidia_header_directory
 
-    assert cli("tune", "fused", "--device", "cuda", "--kernel", "own", "--tune", "off", "-o", "t.jsonl").exit_code == 0
+    tuned = cli("tune", "fused", "--device", "cuda", "--kernel", "own", "--tune", "off", "-o", "t.jsonl")
+    assert tuned.exit_code == 0, tuned.stdout
     exported = cli("export", "t.jsonl", "-o", "out", "--format", "json")
     assert all(row["checked_on"] for row in exported.rows)
     result = run_cases("fused", "--kernel", "out", "--tune", "off")
