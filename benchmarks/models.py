@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 
 
 class Residual(nn.Sequential):
@@ -72,3 +73,30 @@ def latent_decoder() -> nn.Module:
         layers += [DecoderBlock(c, k), DecoderBlock(k, k), DecoderBlock(k, k)]
         c = k
     return nn.Sequential(*layers, nn.GroupNorm(32, c), nn.SiLU(), nn.Conv2d(c, 3, 3, padding=1))
+
+
+class ReceptiveFields(nn.Module):
+    """The mean of three stacks of dilated residual layers, one for each filter length."""
+
+    def __init__(self, c: int) -> None:
+        super().__init__()
+
+        def layer(taps: int, dilation: int) -> list[nn.Module]:
+            return [nn.LeakyReLU(0.1), weight_norm(nn.Conv1d(c, c, taps, 1, dilation * (taps // 2), dilation))]
+
+        self.stacks = nn.ModuleList(
+            nn.Sequential(*(Residual(*layer(taps, dilation), *layer(taps, 1)) for dilation in (1, 3, 5)))
+            for taps in (3, 7, 11)
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return sum(stack(x) for stack in self.stacks) / len(self.stacks)
+
+
+def hifi_gan() -> nn.Module:
+    """The V1 generator, with weight norm. It makes 256 samples of each frame of 80 mel bands."""
+    layers: list[nn.Module] = [weight_norm(nn.Conv1d(80, 512, 7, padding=3))]
+    for c, stride in ((256, 8), (128, 8), (64, 2), (32, 2)):
+        upsampling = weight_norm(nn.ConvTranspose1d(2 * c, c, 2 * stride, stride, stride // 2))
+        layers += [nn.LeakyReLU(0.1), upsampling, ReceptiveFields(c)]
+    return nn.Sequential(*layers, nn.LeakyReLU(), weight_norm(nn.Conv1d(32, 1, 7, padding=3)), nn.Tanh())
