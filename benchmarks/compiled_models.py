@@ -9,7 +9,7 @@ import argparse
 import copy
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import timm
@@ -31,11 +31,13 @@ def model_and_inputs(name: str, batch: int, weights: str | None) -> tuple[nn.Mod
     if name == "hifi_gan":
         return hifi_gan(), [torch.randn(1, 80, frames) for frames in FRAMES]
     model, images = timm.create_model(name, checkpoint_path=weights), torch.randn(batch, 3, 224, 224)
-    for layer in () if weights else model.modules():
+    if weights:
+        return model.eval(), [images]
+    for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d):
             nn.init.uniform_(layer.weight, 0.5, 1)  # some start at zero, which would hide their branches
             layer.momentum = 1  # so that one call sets the statistics, and the signal neither dies nor grows
-    return model.train(not weights), [images]
+    return model, [images]
 
 
 def inference(model: nn.Module, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -54,6 +56,11 @@ def training_step(model: nn.Module, inputs: list[torch.Tensor], mixed: bool) -> 
 def relative_error(found: Iterable[torch.Tensor], exact: Iterable[torch.Tensor]) -> str:
     ours, right = (torch.cat([each.double().flatten() for each in side]) for side in (found, exact))
     return f"{(ours - right).norm() / right.norm():.1e}"
+
+
+def times_text(steps: list[Callable[[], object]]) -> str:
+    theirs, ours = interleaved_ms(steps)
+    return f"{theirs:.2f} / {ours:.2f} = {theirs / ours:.2f}"
 
 
 def compare(name: str, batch: int, weights: str | None, train: bool, mixed: bool) -> dict[str, str]:
@@ -77,10 +84,9 @@ def compare(name: str, batch: int, weights: str | None, train: bool, mixed: bool
         if train:
             gradients = ([each.grad for each in side.parameters()] for side in (own, reference))
             row[f"{back_end} gradient error"] = relative_error(*gradients)
-    for how, timed in {"no graph": steps, "graph": [as_graph(step) for step in steps if is_fixed]}.items():
-        if timed:
-            theirs, ours = interleaved_ms(list(timed))
-            row[f"{how}, ms"] = f"{theirs:.2f} / {ours:.2f} = {theirs / ours:.2f}"
+    row["no graph, ms"] = times_text(steps)
+    if is_fixed:
+        row["graph, ms"] = times_text([as_graph(step) for step in steps])
     return row
 
 
