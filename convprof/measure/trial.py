@@ -198,8 +198,9 @@ class Trial:
         )
 
     def _one_call_us(self) -> float:
+        """By the device's timer, as the host's clock also counts the wait for a GPU that other processes use."""
         with self.running("being timed on new inputs"):
-            return self._clock_us(self._one_call)
+            return self._device.time_us([self._one_call], lead=None)[0]
 
     def _clock_us(self, work: Callable[[], object]) -> float:
         began = time.perf_counter()

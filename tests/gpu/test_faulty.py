@@ -33,3 +33,20 @@ def test_a_dump_holds_the_inputs_the_wrong_output_and_the_reference(run_cases):
         assert np.array_equal(arrays["reference"], np.einsum("nchw,kc->nkhw", arrays["x"], arrays["w"][:, :, 0, 0]))
         assert not np.allclose(arrays["y"], arrays["reference"])
     assert result.exit_code == 1
+
+
+def test_a_cache_of_whole_inputs_gets_no_time(run_cases, write):
+    kernel = """
+        import time
+
+        DEVICE, answers = "cuda", {}
+
+        def run(problem, x, w, y):
+            key = x.get().tobytes(), w.get().tobytes()
+            if key not in answers:
+                time.sleep(0.3)
+                answers[key] = (x[:, None] * w[None]).sum(2)
+            y[...] = answers[key]
+    """
+    (case,) = run_cases("c=4 size=3 k=2 filter=1 dtype=fp32", "--kernel", write("mine.py", kernel)).cases
+    assert (case["status"], "on new ones" in str(case["reason"])) == ("wrong", True), case["reason"]

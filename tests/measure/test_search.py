@@ -41,9 +41,16 @@ def search(write, capsys):
     def run(times_us, then="pass", top="", l2_bytes=None, **settings):
         source = full_form([{"us": each} for each in times_us], f"{SPEND}; {then}", top)
         (ref,) = select([str(write("k.py", source))])
-        device, sent = ScriptedCpu(capsys, l2_bytes), []
-        Search(device, {"k": load(ref)}, Job(PROBLEM, ("k",), Settings(**settings)), sent.append).run()
-        return {case.config["us"]: case for case in sent if isinstance(case, Case)}, device.samples
+        device, sent, probes = ScriptedCpu(capsys, l2_bytes), [], set()
+
+        def send(message):
+            sent.append(message)
+            if getattr(message, "doing", "").endswith("on new inputs"):  # the next call is no sample of the case
+                probes.add(len(device.samples))
+
+        Search(device, {"k": load(ref)}, Job(PROBLEM, ("k",), Settings(**settings)), send).run()
+        samples = [sample for index, sample in enumerate(device.samples) if index not in probes]
+        return {case.config["us"]: case for case in sent if isinstance(case, Case)}, samples
 
     return run
 
