@@ -87,7 +87,7 @@ class CudaDevice(Device):
         self._device = cupy.cuda.Device(index)
         self._device.use()
         self._stream = cupy.cuda.Stream(non_blocking=True)
-        self._stream.use()
+        self.enter_thread()
         self.stream = self._stream.ptr
         self.target, machine, self._sensors = describe(index)
         self.target = older_target(self.target, arch) if arch else self.target
@@ -127,7 +127,8 @@ class CudaDevice(Device):
 
     def enter_thread(self) -> None:
         self._device.use()
-        self._stream.use()
+        # `use()` would last only until the next `with stream:` block ends, and CuPy's own `get` has one.
+        self._stream.__enter__()
 
     def private_memory(self) -> Callable[[], AbstractContextManager[object]]:
         # A graph keeps writing to the temporaries of its capture, so they must not return to the shared pool.
