@@ -1,6 +1,6 @@
 """One config of one kernel, built for a problem, and called on addresses."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from contextlib import nullcontext
 from math import prod
 from threading import RLock
@@ -10,12 +10,29 @@ from convprof.api.arrays import ArrayLibrary, packed_strides
 from convprof.api.views import OFFSETS, element_bytes, misalignment
 from convprof.backends.cuda.launcher import PROBE_BYTES, Addresses, Patched, patched
 from convprof.backends.device import Launch
+from convprof.check.inputs import scalars_of
 from convprof.forks import released_at_fork
-from convprof.kernel.contract import OFFSET_BYTES, Bound, Kernel, Operands, Tensor, aligned, require_workspace_within
+from convprof.kernel.contract import (
+    OFFSET_BYTES,
+    SCALAR_STEP,
+    Bound,
+    Kernel,
+    Operands,
+    Tensor,
+    Unsupported,
+    aligned,
+    all_configs,
+    require_workspace_within,
+    scalar_word,
+    scalars_from,
+)
+from convprof.kernel.dynamic import DynamicBuild
+from convprof.kernel.programs import Program
 from convprof.problems.problem import ROLES, Axes, Problem
 from convprof.store.case import Config
 
 # As the user states the problem. Addresses are theirs, the workspace's, the prepared data's, and those of `extras`.
+# The bits of the epilogue's scalars follow them, and are treated alike.
 NAMES = ("x", "w", "y", "bias")
 _EXTRAS = {"residual": "residual", "filter_scale": "scales", "input_offset": "a_offset", "out_offset": "out_offset"}
 _PEER_LOCK = released_at_fork(RLock())  # a library's one handle is given each caller's stream in turn
@@ -36,9 +53,11 @@ class BuiltCase:
         tuned: bool,
         most_workspace_bytes: int | None,
         library: ArrayLibrary,
+        programs: Sequence[Program] = (),
     ) -> None:
+        """With the `programs` of another shape in the problem's range, nothing is built."""
         self.kernel, self.problem, self.config, self.tuned, self.device = kernel, problem, config, tuned, library.device
-        self._plain = problem.lowered()
+        self._plain, self._most_workspace_bytes = problem.lowered(), most_workspace_bytes
         self._names = {name: problem.lowered_name(name) for name in "xwy"}
         self.written = ROLES[problem.op][2]
         self.shapes: dict[str, Axes] = {name: self._plain.shape(self._names[name]) for name in "xwy"}
@@ -51,11 +70,30 @@ class BuiltCase:
         self._launch: Patched | None = None
         self._prepare: Patched | None = None
         with self.device.made_current(library.current_stream()):
-            self._built = self.device.run(kernel.build, self._plain, config, self.device.target)
+            if programs:
+                self._built = DynamicBuild.built(programs, self._plain)
+            else:
+                self._built = self.device.run(kernel.build, self._plain, config, self.device.target)
             require_workspace_within(self._built, most_workspace_bytes)
             self.workspace_bytes, self.prepared_bytes = self._built.workspace_bytes, self._built.prepared_bytes
             self._prepared_at = aligned(self.workspace_bytes)
             self.device.run(self._try_binding, library)
+
+    def resized(self, problem: Problem, library: ArrayLibrary) -> "BuiltCase":
+        """The same kernel and config for another shape in the range. Raises Unsupported if it does not take that."""
+        state = self._built.state
+        if not isinstance(state, DynamicBuild):
+            with self.device.made_current(0):
+                offered = self.device.run(all_configs, self.kernel, problem, self.device.target, {})
+            if self.config not in offered:
+                raise Unsupported("it does not offer its config")
+        programs = state.programs if isinstance(state, DynamicBuild) else ()
+        return BuiltCase(self.kernel, problem, self.config, False, self._most_workspace_bytes, library, programs)
+
+    @property
+    def preparation(self) -> Hashable:
+        """Cases that differ only in their batch and size, and are equal in this, can share their prepared buffer."""
+        return self._built.state.chosen if isinstance(self._built.state, DynamicBuild) else self
 
     def _describe_features(self) -> tuple[str, ...]:
         """Gives the names of the further tensors that the problem has, and notes what they and any views are like."""
@@ -84,7 +122,8 @@ class BuiltCase:
         for name, blank in blanks.items():
             start = library.address(blank)
             addresses[name] = start + -start % PROBE_BYTES + self.misalignments.get(name, 0)
-        return [*blanks.values()], [addresses[name] for name in sizes], [*sizes.values()]
+        scalars = [*map(scalar_word, scalars_of(self.problem).values())]
+        return [*blanks.values()], [addresses[name] for name in sizes] + scalars, [*sizes.values()] + [1] * len(scalars)
 
     def _try_binding(self, library: ArrayLibrary) -> None:
         """A kernel may decline as late as this."""
@@ -94,6 +133,7 @@ class BuiltCase:
         if self.device.target.kind == "cuda" and not first.collect:
             alignments = [self.device.alignment] * len(NAMES) + [aligned(1)] * 2
             alignments += [OFFSET_BYTES if name in OFFSETS.values() else self.device.alignment for name in self.extras]
+            alignments += [SCALAR_STEP] * len(self.problem.scalars)
             buffers = [range(address, address + size) for address, size in zip(addresses, sizes, strict=True)]
             self._launch, self._prepare = patched(
                 _launches(first), lambda moved: _launches(self._bind(moved)), buffers, alignments
@@ -144,7 +184,8 @@ class BuiltCase:
     def _bind(self, addresses: Addresses) -> Bound:
         own, (workspace, prepared, *more) = addresses[: len(NAMES)], addresses[len(NAMES) :]
         tensors = {name: self._tensor(name, address) for name, address in zip(NAMES, own, strict=True)}
-        extras = {_EXTRAS[name]: self._tensor(name, address) for name, address in zip(self.extras, more, strict=True)}
+        extras = {_EXTRAS[name]: self._tensor(name, address) for name, address in zip(self.extras, more, strict=False)}
+        scalars = scalars_from(self.problem.scalars, more[len(self.extras) :])
         a, b, out = (tensors[self._names[name]] for name in ROLES[self._plain.op])
         bias = tensors["bias"] if self.problem.uses("bias") else None
-        return self.kernel.bind(self._built, Operands(a, b, out, workspace, prepared, bias, **extras))
+        return self.kernel.bind(self._built, Operands(a, b, out, workspace, prepared, bias, **extras, scalars=scalars))

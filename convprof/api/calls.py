@@ -7,7 +7,15 @@ from typing import Any, TypeVar, cast
 
 from convprof.api.arrays import ArrayLibrary, TensorView, is_torch, library_of, view_of
 from convprof.api.built_case import NAMES, BuiltCase
-from convprof.api.fusion import EpilogueArgument, fusion_fields, require_all_used
+from convprof.api.fusion import (
+    DynamicArgument,
+    EpilogueArgument,
+    ScalarsArgument,
+    dynamic_fields,
+    fusion_fields,
+    require_all_used,
+    scalar_words,
+)
 from convprof.api.geometry import Geometry, problem_of
 from convprof.api.views import OFFSETS, alignment_of, moved_address, offset_view, overlap, view_around
 from convprof.errors import MismatchError
@@ -81,6 +89,7 @@ def statement_of(
     epilogue: EpilogueArgument = None,
     out_dtype: object = None,
     functions: FunctionsArgument = None,
+    dynamic: DynamicArgument = None,
 ) -> Statement:
     """With no layout given, it is that of the input."""
     x, w = tensors["x"], tensors["w"]
@@ -95,7 +104,7 @@ def statement_of(
         if (y := tensors.get("y")) and x.shape[1:2] == (1,) and len(y.shape) > 2 and not view_around(y, channels_last):
             channels_last = not channels_last  # one channel does not show a layout
     dtype = _problem_dtype(x)
-    features = fusion_fields(tensors, dtype, epilogue, out_dtype)
+    features = fusion_fields(tensors, dtype, epilogue, out_dtype) + (() if dynamic is None else dynamic_fields(dynamic))
     statement = Statement(x.shape, w.shape, geometry, dtype, channels_last, features, read_functions(functions))
     if epilogue is not None:
         require_all_used(statement.problem(), tensors)
@@ -115,8 +124,8 @@ def _require_device(case: BuiltCase, label: str, tensor: TensorView) -> None:
         raise MismatchError(f"{label} is on {tensor.library.device.name}, and must be on {case.device.name}")
 
 
-def require_fit(case: BuiltCase, name: str, tensor: TensorView, label: str | None = None) -> None:
-    label, shape, dtype = label or called(name), case.shapes[name], numpy_dtype(case.dtypes[name])
+def require_fit(case: BuiltCase, name: str, tensor: TensorView, label: str | None = None, shape: Axes = ()) -> None:
+    label, shape, dtype = label or called(name), shape or case.shapes[name], numpy_dtype(case.dtypes[name])
     _require_device(case, label, tensor)
     if (tensor.shape, numpy_dtype(tensor.dtype)) != (shape, dtype):
         found = f"{numpy_dtype(tensor.dtype)} {list(tensor.shape)}"
@@ -174,14 +183,22 @@ def checked_tensors(case: BuiltCase, tensors: Tensors, stream: int, may_copy: bo
     return ready
 
 
-def run_forward(case: BuiltCase, library: ArrayLibrary, tensors: Tensors, prepared: int | None, stream: int) -> Any:
+def run_forward(
+    case: BuiltCase,
+    library: ArrayLibrary,
+    tensors: Tensors,
+    prepared: int | None,
+    stream: int,
+    scalars: ScalarsArgument = None,
+) -> Any:
     """Runs on checked tensors, and gives the output's array. `stream` is the library's current one."""
+    words = scalar_words(case.problem.scalars, scalars)
     result = tensors["y"].array if "y" in tensors else case.empty(library, "y")
     addresses = {name: tensor.address for name, tensor in tensors.items()}
     if "y" not in addresses:
         addresses["y"] = library.address(result)
     x, w, y, bias = (addresses.get(name, 0) for name in NAMES)
-    case.call(library, x, w, y, bias, prepared, stream, *(addresses[name] for name in case.extras))
+    case.call(library, x, w, y, bias, prepared, stream, *(addresses[name] for name in case.extras), *words)
     return result
 
 

@@ -16,7 +16,7 @@ from convprof.api.calls import (
     with_batch,
 )
 from convprof.api.dispatch import AnyPath, Kernels, chooser_for, pins_of
-from convprof.api.fusion import EpilogueArgument
+from convprof.api.fusion import DynamicArgument, EpilogueArgument, ScalarsArgument
 from convprof.api.geometry import Geometry, Padding, PerAxis, geometry_of
 from convprof.errors import MismatchError
 from convprof.problems.functions import FunctionsArgument
@@ -35,12 +35,14 @@ def conv(
     *,
     epilogue: EpilogueArgument = None,
     functions: FunctionsArgument = None,
+    scalars: ScalarsArgument = None,
     residual: Any = None,
     out_dtype: Any = None,
     filter_scale: Any = None,
     out: _Tensor | None = None,
     input_offset: Any = None,
     out_offset: Any = None,
+    dynamic: DynamicArgument = None,
     table: AnyPath | None = None,
     kernels: Kernels = (),
     config: Mapping[str, object] | None = None,
@@ -50,14 +52,17 @@ def conv(
 
     Tensors are indexed [n, c, *size] and [k, c/groups, *filter], with the layout in their strides. The result has
     the layout of `input`. `epilogue` is an activation, which follows the bias and the residual, or an expression of
-    acc, bias and residual. `functions` has the code of those that it calls as user.NAME. An offset is one int64 on the
-    device, and moves its tensor by so many bytes.
+    acc, bias and residual. `functions` has the code of those that it calls as user.NAME, and `scalars` the numbers
+    that it reads as scalar.NAME. An offset is one int64 on the device, and moves its tensor by so many bytes. Calls
+    that differ only in what `dynamic` names, such as ("n", "size"), share one build.
 
     `kernels` holds your own kernels, as `--kernel` takes them, and `config` pins keys of the config. On a GPU the work
     is queued on `stream`, or else on the current stream of the input's library.
     """
     geometry = geometry_of(shape_of(weight), stride, padding, dilation, groups)
-    options = _Options(epilogue, functions, residual, out_dtype, filter_scale, out, input_offset, out_offset, config)
+    options = _Options(
+        epilogue, functions, residual, out_dtype, filter_scale, out, input_offset, out_offset, config, scalars, dynamic
+    )
     return _convolve(input, weight, bias, geometry, options, table, kernels, stream)
 
 
@@ -73,11 +78,13 @@ def conv_transpose(
     *,
     epilogue: EpilogueArgument = None,
     functions: FunctionsArgument = None,
+    scalars: ScalarsArgument = None,
     residual: Any = None,
     out_dtype: Any = None,
     out: _Tensor | None = None,
     input_offset: Any = None,
     out_offset: Any = None,
+    dynamic: DynamicArgument = None,
     table: AnyPath | None = None,
     kernels: Kernels = (),
     config: Mapping[str, object] | None = None,
@@ -85,7 +92,9 @@ def conv_transpose(
 ) -> _Tensor:
     """PyTorch's conv_transpose1d, 2d or 3d, with `weight` indexed [c, k/groups, *filter]. Otherwise as `conv`."""
     geometry = geometry_of(shape_of(weight), stride, padding, dilation, groups, True, output_padding)
-    options = _Options(epilogue, functions, residual, out_dtype, None, out, input_offset, out_offset, config)
+    options = _Options(
+        epilogue, functions, residual, out_dtype, None, out, input_offset, out_offset, config, scalars, dynamic
+    )
     return _convolve(input, weight, bias, geometry, options, table, kernels, stream)
 
 
@@ -101,6 +110,8 @@ class _Options(NamedTuple):
     input_offset: Any
     out_offset: Any
     config: Mapping[str, object] | None
+    scalars: ScalarsArgument
+    dynamic: DynamicArgument
 
 
 def _convolve(
@@ -153,8 +164,12 @@ def _run_once(
         tensors = views_of(x=input, w=weight, bias=bias, **others)
         unbatched = lacks_batch(tensors)
         tensors = with_batch(tensors, options.out, unbatched)
-        statement = statement_of(tensors, geometry, None, options.epilogue, options.out_dtype, options.functions)
+        statement = statement_of(
+            tensors, geometry, None, options.epilogue, options.out_dtype, options.functions, options.dynamic
+        )
         problems = statement.forward_problems(tensors, may_copy_input=True)
         case = chooser_for(table, kernels).case(problems, library, pins_of(options.config))
-        y = run_forward(case, library, checked_tensors(case, tensors, handle, may_copy=True), None, handle)
+        y = run_forward(
+            case, library, checked_tensors(case, tensors, handle, may_copy=True), None, handle, options.scalars
+        )
     return result_of(y, options.out, unbatched)

@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, lru_cache
@@ -36,7 +36,6 @@ Pins = tuple[tuple[str, str], ...]  # keys of a config, with their values as `--
 
 _LOG = logging.getLogger("convprof")
 _PACKAGE = str(Path(__file__).parents[1])
-_WINNER = "the winner"
 _NEARBY = 2  # the most by which a batch or a size may be larger or smaller than a winner's
 
 
@@ -67,8 +66,13 @@ def _has_pins(config: Config, pins: Pins) -> bool:
 
 
 def _layer_id(problem: Problem) -> str:
-    """The same for problems that differ only in their batch, their size, or where their slices start."""
-    return replace(at_first_channel(problem), n=1, size=(1,) * problem.rank).id
+    """The same for problems that differ only in their batch, their size, what is dynamic, or where slices start."""
+    return replace(at_first_channel(problem), n=1, size=(1,) * problem.rank, dynamic=()).id
+
+
+def range_of(problem: Problem) -> tuple[Hashable, ...]:
+    """Equal for problems that one build serves. An id leaves out the code of a user's functions."""
+    return problem.range_id, problem.epilogue
 
 
 def _ratios(first: Problem, second: Problem) -> list[float]:
@@ -85,6 +89,7 @@ class Chooser:
         self._winners: dict[str, list[Winner]] = {}
         for winner in sorted(self.table.winners, key=lambda each: each.created, reverse=True):
             self._winners.setdefault(_layer_id(winner.problem), []).append(winner)
+        self._dynamic: dict[Hashable, BuiltCase] = {}  # the first case of each range
         self.tuned = lru_cache(maxsize=4096)(self._tuned)
         self.case = lru_cache(maxsize=4096)(self._case)
 
@@ -96,8 +101,15 @@ class Chooser:
         """Any of `problems` would serve the call, and the earlier are preferred. A winner beats a first choice."""
         for problem in problems:
             if (case := self.tuned(problem, library)) and _has_pins(case.config, pins):
-                return case
-        return self._nearby(problems[0], library, pins) or self._first_choice(problems, library, pins)
+                break
+            if problem.dynamic and (first := self._dynamic.get((*range_of(problem), library, pins))):
+                with suppress(Unsupported):
+                    return first.resized(problem, library)
+        else:
+            case = self._nearby(problems[0], library, pins) or self._first_choice(problems, library, pins)
+        if case.problem.dynamic:
+            self._dynamic.setdefault((*range_of(case.problem), library, pins), case)
+        return case
 
     def _winners_for(self, problem: Problem, alignment: int, farthest: float = 1) -> list[Winner]:
         """A view's channel offset tells a kernel only its alignment, so a winner serves every slice aligned alike."""
@@ -113,19 +125,23 @@ class Chooser:
         named, winners = {ref.name for ref in self._refs}, self._winners_for(problem, library.device.alignment, _NEARBY)
         for winner in sorted(winners, key=lambda each: prod(_ratios(each.problem, problem))):
             is_wanted = _has_pins(winner.config, pins) and (not named or winner.kernel in named)
-            if is_wanted and max(_ratios(winner.problem, problem)) > 1:
+            if is_wanted and (max(_ratios(winner.problem, problem)) > 1 or winner.problem.dynamic != problem.dynamic):
                 with suppress(Unsupported):
-                    return self._by_winner(winner, problem, library, "a nearby winner")
+                    return self._by_winner(winner, problem, library, tuned=False)
         return None
 
     def _tuned(self, problem: Problem, library: ArrayLibrary) -> BuiltCase | None:
         """The table's winner, built. This warns if the table has winners for the problem and none can be used."""
         self.named_kernels(library.device)  # a broken kernel is refused even if it is not needed
         reasons, here = [], library.device.machine.device
-        winners = self._winners_for(problem, library.device.alignment)
+        winners = (
+            each
+            for each in self._winners_for(problem, library.device.alignment)
+            if each.problem.dynamic == problem.dynamic
+        )
         for winner in sorted(winners, key=lambda each: each.device != here):
             try:
-                return self._by_winner(winner, replace(problem, view=winner.problem.view), library, _WINNER)
+                return self._by_winner(winner, replace(problem, view=winner.problem.view), library, tuned=True)
             except Unsupported as reason:
                 reasons.append(str(reason))
         if reasons:
@@ -154,16 +170,18 @@ class Chooser:
             raise Unsupported(f"the source of kernel {ref.name} has changed; {again}")
         return kernel
 
-    def _by_winner(self, winner: Winner, problem: Problem, library: ArrayLibrary, origin: str) -> BuiltCase:
+    def _by_winner(self, winner: Winner, problem: Problem, library: ArrayLibrary, tuned: bool) -> BuiltCase:
         kernel = self._kernel_of(winner, library.device)
         if winner.config not in _configs(kernel, problem, library.device):
             raise Unsupported(f"kernel {kernel.traits.name} does not offer its config")
-        return self._build(kernel, problem, winner.config, library, origin)
+        return self._build(kernel, problem, winner.config, library, "the winner" if tuned else "a nearby winner", tuned)
 
-    def _build(self, kernel: Kernel, problem: Problem, config: Config, library: ArrayLibrary, origin: str) -> BuiltCase:
+    def _build(
+        self, kernel: Kernel, problem: Problem, config: Config, library: ArrayLibrary, origin: str, tuned: bool = False
+    ) -> BuiltCase:
         if self.table.limits.deterministic:
             require_deterministic(kernel)
-        case = BuiltCase(kernel, problem, config, origin == _WINNER, self.table.limits.workspace_bytes, library)
+        case = BuiltCase(kernel, problem, config, tuned, self.table.limits.workspace_bytes, library)
         choice = printable(f"{kernel.traits.name} {config_text(config)}".strip())
         _LOG.info('"%s": %s, %s', to_inline(problem), choice, origin)
         return case

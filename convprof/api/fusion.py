@@ -1,20 +1,25 @@
-"""Turns a call's `epilogue` and `out_dtype`, and which further tensors it has, into the fields of a problem."""
+"""Turns a call's options, and which further tensors it has, into the fields of a problem."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from numbers import Real
 
 import numpy as np
 
 from convprof.api.arrays import dtype_named
 from convprof.errors import MismatchError
+from convprof.kernel.contract import scalar_word
 from convprof.problems.elements import ELEMENTS
 from convprof.problems.epilogue import parse
 from convprof.problems.importers.findings import Fields, fields_of
-from convprof.problems.mistakes import Mistake
+from convprof.problems.mistakes import Mistake, shortened
 from convprof.problems.problem import Problem
+from convprof.problems.values import read_dynamic
 
 EpilogueArgument = str | Mapping[str, object] | None
+DynamicArgument = str | Iterable[str] | None
+ScalarsArgument = Mapping[str, float] | None
 
 
 def fusion_fields(given: Collection[str], dtype: str, epilogue: EpilogueArgument, out_dtype: object) -> Fields:
@@ -27,6 +32,33 @@ def fusion_fields(given: Collection[str], dtype: str, epilogue: EpilogueArgument
     fields = {f"epilogue.{name}": value for name, value in parts.items()}
     fields |= {"filter_scale": "filter_scale" in given or None, "out_dtype": _out_dtype(out_dtype, dtype)}
     return fields_of(fields)
+
+
+def dynamic_fields(dynamic: DynamicArgument) -> Fields:
+    try:
+        names = read_dynamic(dynamic if isinstance(dynamic, str) else "+".join(dynamic or ()) or "none")
+    except TypeError:
+        raise MismatchError(f'dynamic is {shortened(repr(dynamic))}; pass names, as in ("n", "size")') from None
+    except Mistake as mistake:
+        raise MismatchError(f"dynamic: {mistake}") from None
+    return fields_of({"dynamic": "+".join(names) or None})
+
+
+def scalar_words(names: Sequence[str], scalars: ScalarsArgument) -> list[int]:
+    """The bits of a call's scalars, in the order of the problem's `names`."""
+    if scalars is None and not names:
+        return []
+    given = {str(name).lower(): value for name, value in scalars.items()} if isinstance(scalars, Mapping) else None
+    if given is None or given.keys() != set(names):
+        wanted = ", ".join(f'"{name}": 1.0' for name in names)
+        advice = f"pass scalars={{{wanted}}}" if names else 'leave it out, or use them, as in "acc * scalar.gain"'
+        raise MismatchError(
+            f"scalars is {shortened(repr(scalars))}, and the epilogue has {', '.join(names) or 'none'}; {advice}"
+        )
+    for name, value in given.items():
+        if not isinstance(value, float | Real):
+            raise MismatchError(f"the scalar {name} is a {type(value).__name__}; pass a number on the host")
+    return [scalar_word(given[name]) for name in names]
 
 
 def require_all_used(problem: Problem, given: Collection[str]) -> None:

@@ -7,9 +7,10 @@ from math import frexp, inf, sqrt
 from typing import Any
 
 from convprof.backends.device import Array
+from convprof.check.inputs import scalars_of
 from convprof.kernel.features import operate
 from convprof.problems.elements import ELEMENTS
-from convprof.problems.epilogue import COMPARISONS, Node
+from convprof.problems.epilogue import COMPARISONS, SCALAR, Node
 from convprof.problems.problem import Problem
 
 # Just under a half: on whole numbers, one dropped or misplaced product is off by at least 1.
@@ -108,6 +109,8 @@ def through_epilogue(xp: Any, problem: Problem, variables: Mapping[str, Ranged],
     def carry(node: Node) -> Ranged:
         if node.op == "number":
             return Ranged(xp.full((), node.value, "float64"), roundoff * abs(node.value))
+        if node.is_scalar:
+            return Ranged(xp.full((), scalars_of(problem)[node.op.removeprefix(SCALAR)], "float64"), 0.0)
         if not node.args:
             return variables[node.op]
         args = [as_read(arg) for arg in node.args]

@@ -133,12 +133,19 @@ def offset_bytes(pattern: Pattern, operand: str) -> int:
 
 @lru_cache
 def uniform_palette(dtype: str) -> Array:
-    """[-1, 1] with full significands; for integers, the range of int8."""
+    """[-1, 1] with full significands; for integers, the range of int8 or uint8."""
     hashes = mix(np.arange(_PALETTE_SIZE // 2, dtype="uint64"))
     # One value from each of equal slices, and its negative: any bias would grow with the length of a sum.
     half = (np.arange(_PALETTE_SIZE // 2) + hashes / 2.0**64) / (_PALETTE_SIZE // 2)
     values = np.concatenate([half, -half])
-    return encode(values * 127.6 if ELEMENTS[dtype].is_integer else values, dtype)
+    if ELEMENTS[dtype].is_integer:
+        values = values * 127.6 + (127.5 if ELEMENTS[dtype].lowest == 0 else 0)
+    return encode(values, dtype)
+
+
+def scalars_of(problem: Problem) -> dict[str, float]:
+    """The epilogue's scalars in a check. They rise from 0.6875 in alphabetical order, and fp32 holds them."""
+    return {name: 0.6875 + 0.75 * index for index, name in enumerate(problem.scalars)}
 
 
 def draw(xp: Any, choices: Array, count: int, key: str, slice_elements: int) -> Array:

@@ -17,7 +17,7 @@ def bits_dtype(dtype: str) -> Any:
 
 def value_range(dtype: str) -> tuple[float, float]:
     element = ELEMENTS[dtype]
-    return -element.largest - element.is_integer, element.largest
+    return element.lowest, element.largest
 
 
 def encode(values: Array, dtype: str) -> Array:

@@ -211,7 +211,7 @@ class Arena:
         tensors = {operand: copies.tensor(copy) for operand, copies in self._tensors.items()}
         for operand, offsets in self._offsets.items():
             tensors[f"{operand}_offset"] = offset_tensor(offsets.address(copy), self.device.target.kind)
-        return Operands(**tensors, workspace=workspace, prepared=prepared)
+        return Operands(**tensors, workspace=workspace, prepared=prepared, scalars=inputs.scalars_of(self.problem))
 
     def buffers(self) -> dict[str, Guarded]:
         """By their names in `Operands`."""

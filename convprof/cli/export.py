@@ -31,6 +31,11 @@ _TIMEOUT_S = 120
 @click.option("--name", default="conv", show_default=True, help="Of the files, and the start of every identifier.")
 @click.option("--arch", "archs", multiple=True, metavar="ARCH", help="Such as sm_80 or sm_90a. Repeatable.")
 @click.option(
+    "--dynamic",
+    metavar="FIELDS",
+    help="What may differ from call to call, such as n,size. Also channels, filter, stride and pad, or all.",
+)
+@click.option(
     "--kernel",
     "kernels",
     multiple=True,
@@ -46,6 +51,7 @@ def export(
     output: Path,
     name: str,
     archs: tuple[str, ...],
+    dynamic: str | None,
     kernels: tuple[str, ...],
     pinned: dict[str, str],
     device: str,
@@ -58,7 +64,7 @@ def export(
     Any other --arch gets first choices, which nothing has checked. That needs no GPU.
     """
     from convprof.backends.target import typical_target
-    from convprof.export.choosing import Builder, table_requests
+    from convprof.export.choosing import Builder, made_dynamic, table_requests
     from convprof.export.folder import entries_of, file_templates, render, require_usable_name
     from convprof.files import write_whole
     from convprof.kernel.catalog import select
@@ -72,14 +78,17 @@ def export(
     # hopper's instructions need sm_90a, and every GPU that runs sm_90 has them.
     targets = [typical_target(arch) for arch in dict.fromkeys("sm_90a" if each == "sm_90" else each for each in archs)]
     table, refs = _tuning_table(selection, pinned), select(kernels or ["own"])
+    fields = None if dynamic is None else _dynamic_fields(dynamic)
     problems = [] if table else selection.problems()
+    if fields is not None:
+        problems = list(dict.fromkeys(replace(problem, dynamic=fields) for problem in problems))
     with redirect_stdout(sys.stderr):
         builder = Builder(refs, pinned, table.limits if table else Limits())
         refs = [ref for ref in refs if ref.name in builder.kernel_names]
         requests = (
             table_requests(table.winners, targets) if table else _requests(problems, targets, device, refs, pinned)
         )
-        entries = entries_of(name, builder.build(requests))
+        entries = entries_of(name, builder.build(requests if fields is None else made_dynamic(requests, fields)))
     for file, text in render(name, entries).items():
         write_whole(output / file, [text])
     rows = [
@@ -89,8 +98,8 @@ def export(
             "arch": variant.target.arch,
             "kernel": variant.kernel.traits.name,
             "checked_on": variant.winner and variant.winner.device,
-            "workspace_bytes": variant.program.workspace_bytes,
-            "prepared_bytes": variant.program.prepared_bytes,
+            "workspace_bytes": variant.built.workspace_bytes,
+            "prepared_bytes": variant.built.prepared_bytes,
             "config": variant.config if output_format == "json" else config_text(variant.config),
         }
         for entry in entries
@@ -104,6 +113,16 @@ def export(
     notice(f"saved {output}")
     if not all(row["checked_on"] for row in rows):
         notice(f"first choices are unchecked; on a GPU, build and run {name}_check, or pass {output} to run --kernel")
+
+
+def _dynamic_fields(text: str) -> tuple[str, ...]:
+    from convprof.problems.mistakes import Mistake
+    from convprof.problems.values import read_dynamic
+
+    try:
+        return read_dynamic(text)
+    except Mistake as mistake:
+        raise InputError(f"--dynamic: {mistake}") from None
 
 
 def _requests(

@@ -9,11 +9,19 @@ from tempfile import TemporaryDirectory
 
 from convprof.backends.target import Target, typical_target
 from convprof.errors import InputError
-from convprof.export.recording import NotExportable, Program, record, require_room
+from convprof.export.recording import Code, NotExportable, record, require_room
 from convprof.kernel.catalog import KernelRef, built_in_names, select
-from convprof.kernel.contract import Kernel, Unsupported, all_configs, require_deterministic, require_workspace_within
+from convprof.kernel.contract import (
+    Built,
+    Kernel,
+    Unsupported,
+    all_configs,
+    require_deterministic,
+    require_workspace_within,
+)
 from convprof.kernel.loading import load
 from convprof.kernel.pins import require_offered
+from convprof.kernel.programs import Step
 from convprof.measure.building import compiler_threads, offered_configs
 from convprof.measure.messages import classify
 from convprof.measure.supervisor import Supervisor, check_pins
@@ -29,6 +37,7 @@ class Request:
     problem: Problem
     target: Target
     winner: Winner | None = None
+    hint: Winner | None = None  # it won where other fields were dynamic, and so comes first among the first choices
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +49,12 @@ class Variant:
     winner: Winner | None
     kernel: Kernel
     config: Config
-    program: Program
+    built: Built
+    code: Code
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for program in self.code.programs for step in program.steps]
 
 
 def table_requests(winners: Sequence[Winner], targets: Sequence[Target]) -> list[Request]:
@@ -65,6 +79,17 @@ def table_requests(winners: Sequence[Winner], targets: Sequence[Target]) -> list
     if not requests:
         raise InputError("the table has no winner on a GPU; tune on one, or give --arch for first choices")
     return requests
+
+
+def made_dynamic(requests: Iterable[Request], dynamic: tuple[str, ...]) -> list[Request]:
+    """A winner for other dynamic fields is another build, which nothing has checked."""
+    found: dict[tuple[Problem, Target, str | None], Request] = {}
+    for each in sorted(requests, key=lambda each: each.problem.dynamic == dynamic):
+        other = Request(replace(each.problem, dynamic=dynamic), each.target, hint=each.winner)
+        found[other.problem, each.target, each.winner.device if each.winner else None] = (
+            each if each.problem == other.problem else other
+        )
+    return list(found.values())
 
 
 def tuned_requests(
@@ -134,6 +159,10 @@ class Builder:
 
     def _first_choice(self, request: Request) -> Variant:
         reasons = []
+        if request.hint and (kernel := self._kernels.get(request.hint.kernel)) and not _refusal(kernel):
+            with suppress(Unsupported):
+                if request.hint.config in _configs(kernel, request, {}):
+                    return self._built(request, kernel, request.hint.config)
         for kernel in self._in_order:
             try:
                 if self._limits.deterministic:
@@ -151,8 +180,8 @@ class Builder:
         with _blaming(kernel, request):
             built = kernel.build(request.problem.lowered(), config, request.target)
             require_workspace_within(built, self._limits.workspace_bytes)
-            program = record(kernel, request.problem, built)
-        return Variant(request.problem, request.target, request.winner, kernel, config, program)
+            code = record(kernel, request.problem, built)
+        return Variant(request.problem, request.target, request.winner, kernel, config, built, code)
 
 
 def _refusal(kernel: Kernel) -> str | None:

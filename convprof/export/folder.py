@@ -7,20 +7,26 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
+from typing import NamedTuple
 
-import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from convprof import __version__
 from convprof.backends.cuda.compilers import Binary, nvrtc_version
+from convprof.check.inputs import scalars_of
 from convprof.check.numbers import encode
 from convprof.check.operands import Layout, layouts_of
 from convprof.errors import InputError
 from convprof.export import samples
 from convprof.export.choosing import Variant
-from convprof.export.recording import BUFFERS, MEMBERS, members_of
-from convprof.kernel.contract import OFFSET_BYTES
+from convprof.export.recording import MEMBERS, members_of
+from convprof.kernel.contract import BUFFERS, OFFSET_BYTES
+from convprof.kernel.dynamic import SHAPE_INPUTS, ShapeRange, shape_inputs, symbolic_problem
+from convprof.kernel.formulas import Formula, Instruction
+from convprof.kernel.symbols import OPERATIONS, Symbols, exceeds
 from convprof.problems.elements import ELEMENTS
+from convprof.problems.epilogue import MOST_SCALARS
 from convprof.problems.inline import to_inline
 from convprof.problems.mistakes import shortened
 from convprof.problems.problem import ROLES, Problem
@@ -48,6 +54,14 @@ def file_templates(name: str) -> dict[str, str]:
     return {file.replace("NAME", name): f"{file}.jinja" for file in files}
 
 
+class Lowering(NamedTuple):
+    """Takes the caller's shape to the plain problem's, and refuses one that was not exported."""
+
+    formula: Formula
+    plain: dict[str, int]  # places in the formula, as are the next, by the names in SHAPE_INPUTS
+    first_bytes: dict[str, int]  # where each operand's view starts
+
+
 @dataclass(frozen=True)
 class Entry:
     """One problem of an export. `prefix` starts the names of its functions."""
@@ -72,19 +86,53 @@ class Entry:
     @property
     def alignment(self) -> int:
         """The same on every GPU, so that a call that works on one works on all."""
-        return max(variant.program.alignment for variant in self.variants)
+        return max(variant.code.alignment for variant in self.variants)
 
     @property
     def prepare_reads(self) -> list[str]:
-        used = {slot.member for each in self.variants for step in each.program.prepare for slot in step.slots}
-        return [member for member in MEMBERS if member in used and member not in BUFFERS]
+        programs = (program for each in self.variants for program in each.code.programs)
+        read = (each.formula.inputs_of(gap.value for step in each.prepare for gap in step.gaps) for each in programs)
+        used = {self.members.get(operand) for operand in chain(*read)}
+        return [member for member in MEMBERS if member in used]
+
+    @cached_property
+    def lowering(self) -> Lowering:
+        stated = symbolic_problem(ShapeRange(self.problem), symbols := Symbols())
+        for _, after in stated.pad:
+            exceeds(0, after)
+        formula, plain = Formula(symbols), stated.lowered()
+        first_bytes = {operand: formula.place(layout.first_byte) for operand, layout in layouts_of(plain).items()}
+        return Lowering(
+            formula, {name: formula.place(value) for name, value in shape_inputs(plain).items()}, first_bytes
+        )
+
+    @cached_property
+    def checked(self) -> list[Problem]:
+        """The shapes that the self-check runs."""
+
+        def is_taken(problem: Problem) -> bool:
+            if not self.lowering.formula.results(shape_inputs(problem)):
+                return False
+            shape = shape_inputs(problem.lowered())
+            return all(any(each.formula.results(shape) for each in one.code.programs) for one in self.variants)
+
+        return [self.problem, *filter(is_taken, samples.other_shapes(self.problem))]
 
     def rule(self, member: str) -> tuple[int, int, int]:
-        """The alignment and the remainder of its address, and whether `prepare` reads it."""
+        """The alignment of its address, the place of the remainder or else -1, and whether `prepare` reads it."""
         operand = next((operand for operand, own in self.members.items() if own == member), None)
         if operand not in self.layouts:
-            return OFFSET_BYTES if operand else 0, 0, int(member in self.prepare_reads)
-        return self.alignment, self.layouts[operand].first_byte % self.alignment, int(member in self.prepare_reads)
+            return OFFSET_BYTES if operand else 0, -1, int(member in self.prepare_reads)
+        return self.alignment, self.lowering.first_bytes[operand], int(member in self.prepare_reads)
+
+    def instruction_text(self, instruction: Instruction) -> str:
+        operation, first, second = instruction
+        if operation == "input" and first in SHAPE_INPUTS:
+            first = f"AT_SHAPE + {SHAPE_INPUTS.index(first)}"
+        elif operation == "input":
+            is_address = first in self.members or first in BUFFERS
+            first = f"AT_{self.members.get(first, first).upper()}" if is_address else f"AT_SCALARS + {first[-1]}"
+        return f"{{{operation.upper()}, {second}, {first}}}"
 
     def meaning(self, member: str) -> str:
         gradients = () if self.problem.op == "fprop" else ("y", ROLES[self.problem.op][2])
@@ -122,19 +170,27 @@ def render(name: str, entries: Sequence[Entry]) -> dict[str, str]:
         "inline": to_inline,
         "config": config_text,
         "samples": samples.samples_of,
-        "input_bits": lambda operand, dtype: encode(np.array(samples.VALUES[operand], "float64"), dtype),
+        "input_bits": lambda operand, dtype: encode(samples.values_of(operand, dtype), dtype),
+        "layouts": layouts_of,
+        "scalar_values": lambda problem: list(scalars_of(problem).values()),
+        "shape": _shape,
     }
     variants = [variant for entry in entries for variant in entry.variants]
-    steps = [step for variant in variants for step in variant.program.steps]
+    steps = [step for variant in variants for step in variant.steps]
     facts = {
         "name": name,
         "entries": entries,
         "variants": variants,
         "steps": steps,
+        "formulas": [entry.lowering.formula for entry in entries]
+        + [each.formula for one in variants for each in one.code.programs],
         "binaries": {step.binary.key: step.binary for step in steps},
         "version": __version__,
         "nvrtc": nvrtc_version(),
         "MEMBERS": MEMBERS,
+        "SHAPE_INPUTS": SHAPE_INPUTS,
+        "OPERATIONS": OPERATIONS,
+        "MOST_SCALARS": MOST_SCALARS,
         "ELEMENTS": ELEMENTS,
         "SEEDS": samples.SEEDS,
     }
@@ -151,8 +207,21 @@ def _c_string(text: str) -> str:
     return f'"{plain.decode()}"'
 
 
-def _braces(numbers: Iterable[int]) -> str:
+def _braces(numbers: Iterable[object]) -> str:
     return f"{{{', '.join(map(str, numbers)) or 0}}}"
+
+
+def _shape(problem: Problem) -> str:
+    """The initializer of a NAME_shape."""
+    per_axis = (
+        problem.size,
+        problem.filter,
+        problem.stride,
+        problem.dilation,
+        *zip(*problem.pad, strict=True),
+        problem.output_pad,
+    )
+    return _braces([problem.rank, problem.n, problem.c, problem.k, problem.groups, *map(_braces, per_axis)])
 
 
 def _words(words: Sequence[int]) -> str:

@@ -1,21 +1,32 @@
-"""A built kernel's launches as plain data, with each address replaced by the tensor or buffer that it points into."""
+"""A built kernel's launches as plain data, with each address replaced by the operand that it points into."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from threading import Lock
 
-from convprof.backends.cuda.compilers import Binary
-from convprof.backends.cuda.launcher import Addresses, PackedLaunch, Patched, packed_launches, patched, recorded
+from convprof.backends.cuda.launcher import Addresses, Gap, Patched, packed_launches, patched, recorded
 from convprof.backends.device import Launch
+from convprof.check.inputs import scalars_of
 from convprof.check.operands import layouts_of
 from convprof.errors import InputError
-from convprof.kernel.contract import OFFSET_BYTES, Built, Kernel, Operands, Unsupported, aligned, offset_tensor
-from convprof.kernel.tensor_maps import RECORDED_MAP_MARK, TensorMapLayout
+from convprof.kernel.contract import (
+    BUFFERS,
+    OFFSET_BYTES,
+    SCALAR_STEP,
+    Built,
+    Kernel,
+    Operands,
+    aligned,
+    offset_tensor,
+    scalar_word,
+    scalars_from,
+)
+from convprof.kernel.dynamic import DynamicBuild
+from convprof.kernel.programs import Program
+from convprof.kernel.symbols import LARGEST, Symbols
 from convprof.problems.problem import ROLES, Problem
 
 # The members of the C struct of addresses, in order. Programs are compiled against it, so it may only grow at its end.
 MEMBERS = ("x", "w", "y", "bias", "residual", "filter_scale", "x_offset", "y_offset", "workspace", "prepared")
-BUFFERS = ("workspace", "prepared")
 _TENSOR_ALIGNMENTS = (16, aligned(1))  # the first that a kernel takes is asked of the caller
 _ROOM_BYTES = 2**56  # between the made-up addresses
 _MOST_BYTES = 10**12  # more than any GPU holds
@@ -27,39 +38,9 @@ class NotExportable(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Slot:
-    """A word of the arguments that holds a member's address, plus some bytes."""
-
-    word: int
-    member: str
-    offset_bytes: int
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """One launch."""
-
-    binary: Binary
-    function: str
-    shape: tuple[int, ...]  # the grid, the block and the dynamic shared bytes
-    early: bool
-    words: tuple[int, ...]  # of all the arguments
-    argument_words: tuple[int, ...]  # where each starts
-    slots: tuple[Slot, ...]
-    tensor_maps: Mapping[int, TensorMapLayout]  # by their first word, which is a slot
-
-
-@dataclass(frozen=True, slots=True)
-class Program:
-    prepare: Sequence[Step]
-    launch: Sequence[Step]
-    workspace_bytes: int
-    prepared_bytes: int
+class Code:
+    programs: tuple[Program, ...]  # a shape gets the first that takes it
     alignment: int  # of the tensors
-
-    @property
-    def steps(self) -> list[Step]:
-        return [*self.prepare, *self.launch]
 
 
 def members_of(problem: Problem) -> dict[str, str]:
@@ -78,7 +59,20 @@ def require_room(problem: Problem) -> None:
         raise InputError(f"{problem.name}: its tensors take {size / 1e12:,.1f} TB, and export's limit is 1 TB")
 
 
-def record(kernel: Kernel, problem: Problem, built: Built) -> Program:
+def record(kernel: Kernel, problem: Problem, built: Built) -> Code:
+    if isinstance(built.state, DynamicBuild):
+        code = Code(built.state.programs, _TENSOR_ALIGNMENTS[0])
+    elif problem.dynamic:
+        raise NotExportable("its build of a dynamic problem does not come from DynamicBuild.built")
+    else:
+        code = _by_probing(kernel, problem, built)
+    for step in (step for program in code.programs for step in program.steps):
+        if step.function not in (each.function for each in step.binary.resources):
+            raise NotExportable(f'its binary has no function {step.function}: is it declared extern "C" __global__?')
+    return code
+
+
+def _by_probing(kernel: Kernel, problem: Problem, built: Built) -> Code:
     """Binds at made-up addresses, and then at others, to be sure that only the declared pointers depend on them."""
     layouts, members = layouts_of(problem.lowered()), members_of(problem)
     sizes = {name: layouts[name].span_bytes if name in layouts else OFFSET_BYTES for name in members}
@@ -87,6 +81,9 @@ def record(kernel: Kernel, problem: Problem, built: Built) -> Program:
         (index + 1) * _ROOM_BYTES + (layouts[name].first_byte if name in layouts else 0)
         for index, name in enumerate(sizes)
     ]
+    scalars = {f"scalar{index}": scalar_word(value) for index, value in enumerate(scalars_of(problem).values())}
+    sizes |= dict.fromkeys(scalars, 1)
+    starts += scalars.values()
     buffers = [range(start, start + size) for start, size in zip(starts, sizes.values(), strict=True)]
 
     def bind(addresses: Addresses) -> tuple[Launch | None, Launch | None]:
@@ -95,8 +92,9 @@ def record(kernel: Kernel, problem: Problem, built: Built) -> Program:
             name: layouts[name].tensor(at[name], "cuda") if name in layouts else offset_tensor(at[name], "cuda")
             for name in members
         }
+        values = scalars_from(problem.scalars, [at[name] for name in scalars])
         bound = kernel.bind(
-            built, Operands(**tensors, workspace=at.get("workspace", 0), prepared=at.get("prepared", 0))
+            built, Operands(**tensors, workspace=at.get("workspace", 0), prepared=at.get("prepared", 0), scalars=values)
         )
         if bound.collect or any(each and packed_launches(each) is None for each in (bound.prepare, bound.launch)):
             raise NotExportable("its launch is not made of launcher and in_order alone")
@@ -105,37 +103,28 @@ def record(kernel: Kernel, problem: Problem, built: Built) -> Program:
     with _BINDING, recorded() as recording:
         for alignment in _TENSOR_ALIGNMENTS:
             first = bind(starts)  # afresh, because probing rewrites its pointers
-            alignments = [
-                alignment if name in layouts else aligned(1) if name in BUFFERS else OFFSET_BYTES for name in sizes
-            ]
-            prepare, launch = patched(first, bind, buffers, alignments)
+            steps = (
+                dict.fromkeys(layouts, alignment)
+                | dict.fromkeys(BUFFERS, aligned(1))
+                | dict.fromkeys(scalars, SCALAR_STEP)
+            )
+            prepare, launch = patched(first, bind, buffers, [steps.get(name, OFFSET_BYTES) for name in sizes])
             if launch and (prepare or not first[0]):
                 break
         else:
             raise NotExportable("its launch depends on an address that is not passed as a ctypes.c_void_p")
-    names, maps = [members.get(name, name) for name in sizes], [*recording.tensor_maps]
-    prepare_steps, launch_steps = (
-        [_step(each, stage, names, maps) for each in stage.launches] if stage else [] for stage in (prepare, launch)
-    )
-    if not launch_steps:
-        raise Unsupported("it launches nothing")
-    return Program(prepare_steps, launch_steps, built.workspace_bytes, built.prepared_bytes, alignment)
+    symbols = Symbols()
+    for stage in filter(None, (prepare, launch)):
+        _open_gaps(stage, [symbols.input(name, 1, 1, LARGEST) for name in sizes])
+    stages = (prepare.launches if prepare else (), launch.launches)
+    return Code((Program.of(symbols, built, stages, recording.tensor_maps),), alignment)
 
 
-def _step(launch: PackedLaunch, stage: Patched, members: Sequence[str], layouts: Sequence[TensorMapLayout]) -> Step:
-    slots = {
-        word: Slot(word, members[buffer], offset)
-        for words, word, buffer, offset in stage.slots
-        if words is launch.words
-    }
-    words = [0 if word in slots else value for word, value in enumerate(launch.words)]
-    if any(words[word] for word in launch.pointer_words):
-        raise NotExportable("it passes a pointer to memory that is neither an operand nor one of its two buffers")
-    maps = {word - 1: layouts[words[word + 1]] for word, value in enumerate(words) if value == RECORDED_MAP_MARK}
-    for word in maps:
-        words[word + 1] = words[word + 2] = 0
-    binary, function = launch.function
-    if function not in (each.function for each in binary.resources):
-        raise NotExportable(f'its binary has no function {function}: is it declared extern "C" __global__?')
-    starts = tuple(launch.argument_words)
-    return Step(binary, function, launch.shape, launch.early, tuple(words), starts, tuple(slots.values()), maps)
+def _open_gaps(stage: Patched, addresses: Addresses) -> None:
+    for launch in stage.launches:
+        slots = {
+            word: addresses[buffer] + offset for words, word, buffer, offset in stage.slots if words is launch.words
+        }
+        if any(launch.words[word] for word in launch.pointer_words if word not in slots):
+            raise NotExportable("it passes a pointer to memory that is neither an operand nor one of its two buffers")
+        launch.gaps = [Gap(8 * word, 8, address) for word, address in slots.items()]

@@ -5,9 +5,11 @@ make its inputs itself, and a few outputs can be worked out here without computi
 """
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +33,32 @@ class Sample:
     element: int  # from the output's address
     low_bits: int
     high_bits: int
+
+
+def values_of(operand: str, dtype: str) -> Array:
+    return np.array(VALUES[operand], "float64").clip(ELEMENTS[dtype].lowest)
+
+
+def other_shapes(problem: Problem) -> list[Problem]:
+    """Two that differ wherever the problem is dynamic: a smaller one with odd sizes, and a larger one."""
+    found = []
+    scalings: list[Callable[[int], int]] = [lambda value: value // 2 | 1, lambda value: value + 8]
+    for more, scaled in enumerate(scalings, 1):
+        groups = scaled(problem.groups) if problem.is_depthwise else problem.groups
+        per_group = {name: getattr(problem, name) // problem.groups for name in "ck"}
+        channels = {name: groups * (each if problem.is_depthwise else scaled(each)) for name, each in per_group.items()}
+        changes: dict[str, dict[str, Any]] = {
+            "n": {"n": problem.n // 2 + more},
+            "size": {"size": tuple(map(scaled, problem.size))},
+            "channels": channels | {"groups": groups},
+            "filter": {"filter": tuple(taps + more for taps in problem.filter)},
+            "stride": {"stride": tuple(stride + more % 2 for stride in problem.stride)},
+            "pad": {"pad": tuple((before + 1, after + more) for before, after in problem.pad)},
+        }
+        found.append(
+            replace(problem, **{name: each for field in problem.dynamic for name, each in changes[field].items()})
+        )
+    return [each for each in dict.fromkeys(found) if each != problem]
 
 
 def samples_of(plain: Problem) -> list[Sample]:
@@ -104,7 +132,7 @@ def _input(layouts: dict[str, Layout], operand: str, indices: list[range]) -> Ar
         for each, stride in zip(indices, _strides_5d(layouts[operand]), strict=True)
     )
     places = sum(np.meshgrid(*steps, indexing="ij", sparse=True), np.uint64(SEEDS[operand]))
-    return np.array(VALUES[operand], "float64").take((mix(places) >> np.uint64(63)).astype("intp"))
+    return values_of(operand, layouts[operand].dtype).take((mix(places) >> np.uint64(63)).astype("intp"))
 
 
 def _strides_5d(layout: Layout) -> tuple[int, ...]:

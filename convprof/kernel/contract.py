@@ -1,9 +1,10 @@
 """The values that pass between the harness and a kernel, and which of a kernel's configs to try."""
 
+import ctypes
 import json
 import struct
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import chain, groupby, islice
 from math import inf
 from numbers import Real
@@ -14,18 +15,32 @@ from convprof.backends.cuda.compilers import Binary
 from convprof.backends.cuda.launcher import PackedStruct
 from convprof.backends.device import Launch
 from convprof.backends.target import Target
+from convprof.kernel.arguments import pack
 from convprof.kernel.pins import matches, pinned_texts
+from convprof.kernel.symbols import is_fixed
 from convprof.problems.elements import ELEMENTS
 from convprof.problems.problem import Axes, Problem
 from convprof.store.case import Config, as_typed, config_key
 
 _ALIGNMENT = 256
 OFFSET_BYTES = 8  # a device offset is one int64
+BUFFERS = ("workspace", "prepared")
+# A scalar's bits are rewritten in a launch as an address is. Probes move them by steps that fp32 still shows.
+SCALAR_STEP = 2**40
 
 
 def aligned(size_bytes: int) -> int:
     """Where a buffer may start after one of this size."""
     return -(-size_bytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def scalar_word(value: float) -> int:
+    """The bits of a scalar, which is passed as an fp64."""
+    return int.from_bytes(struct.pack("d", value), "little")
+
+
+def scalars_from(names: Sequence[str], words: Sequence[int]) -> dict[str, float]:
+    return dict(zip(names, struct.unpack(f"{len(words)}d", struct.pack(f"{len(words)}Q", *words)), strict=True))
 
 
 class Unsupported(Exception):
@@ -65,16 +80,32 @@ class Operands:
     a_offset: Tensor | None = None
     b_offset: Tensor | None = None
     out_offset: Tensor | None = None
+    scalars: Mapping[str, float] = field(default_factory=dict, hash=False)  # of the epilogue, in the problem's order
 
     def tensors(self) -> dict[str, Tensor]:
         """Those that are present, by name."""
         return {each.name: value for each in fields(self) if isinstance(value := getattr(self, each.name), Tensor)}
 
+    def address(self, name: str) -> int:
+        """Of one of the fields. It is null for an absent tensor."""
+        value: Tensor | int | None = getattr(self, name)
+        return value.pointer if isinstance(value, Tensor) else 0 if value is None else value
+
     def pointers(self, *names: str) -> bytes:
-        """The addresses of these fields as a C struct, with null for an absent tensor."""
-        values = (getattr(self, name) or 0 for name in names)
-        addresses = (each.pointer if isinstance(each, Tensor) else each for each in values)
-        return PackedStruct(struct.pack(f"{len(names)}Q", *addresses), range(0, 8 * len(names), 8))
+        """The addresses of these fields as a C struct."""
+        return _as_pointers([*map(self.address, names)])
+
+    def scalar_words(self) -> list[int]:
+        return [scalar_word(each) if isinstance(each, float) else each for each in self.scalars.values()]
+
+    def packed_scalars(self) -> bytes:
+        """The scalars as a C array of doubles, which a plan or an export can rewrite for each call."""
+        return _as_pointers(self.scalar_words())
+
+
+def _as_pointers(words: Sequence[int]) -> bytes:
+    packed = pack(ctypes.c_void_p * len(words), tuple(words))
+    return packed if isinstance(packed, bytes) else PackedStruct(bytes(packed), range(0, 8 * len(words), 8))
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,7 +118,8 @@ class Built:
 
     def __post_init__(self) -> None:
         for name in ("workspace_bytes", "prepared_bytes", "shared_bytes"):
-            size = getattr(self, name)
+            if not is_fixed(size := getattr(self, name)):
+                continue
             if not isinstance(size, Real) or not 0 <= float(size) < inf or size % 1:
                 raise TypeError(f"{name} must be a whole number of bytes, not {size!r:.60}")
             object.__setattr__(self, name, int(float(size)))  # a NumPy number cannot be stored in a run
@@ -156,7 +188,9 @@ def choose(
         return f"runs on {kernel.traits.devices[0]}, and the device is {target.kind}"
     if kernel.traits.missing:
         return kernel.traits.missing
-    if lacking := [feature for feature in problem.features if feature not in kernel.features]:
+    # A peer is there to be compared with, and so may be built for the stated shape alone.
+    taken = (*kernel.features, *["dynamic"] * kernel.traits.peer)
+    if lacking := [feature for feature in problem.features if feature not in taken]:
         return (
             f"does not take {' or '.join(lacking)}; {'numpy' if target.kind == 'cpu' else 'direct'} takes this problem"
         )

@@ -11,9 +11,10 @@ from convprof.backends.cuda.compilers import compile_cuda
 from convprof.backends.cuda.launcher import in_order, launcher
 from convprof.backends.device import Array
 from convprof.backends.target import Target
+from convprof.kernel.arguments import pack
 from convprof.kernel.contract import Bound, Built, Operands, aligned
 from convprof.problems.elements import ELEMENTS
-from convprof.problems.epilogue import COMPARISONS, OPERATORS, Node
+from convprof.problems.epilogue import COMPARISONS, OPERATORS, SCALAR, Node
 from convprof.problems.functions import UserCall, functions_of
 from convprof.problems.problem import Problem
 from convprof.shipped import INCLUDE_DIR
@@ -60,13 +61,14 @@ _ARRAY_FUNCTIONS: dict[str, Callable[..., Array]] = {
 }
 
 
-def evaluate(xp: Any, tree: Node, variables: Mapping[str, Array]) -> Array:
+def evaluate(xp: Any, tree: Node, variables: Mapping[str, Array], scalars: Mapping[str, float] | None = None) -> Array:
     """The epilogue on NumPy or CuPy arrays, in the type of `variables["acc"]`."""
-    if tree.op == "number":
-        return xp.full((), tree.value, variables["acc"].dtype)
+    if tree.op == "number" or tree.is_scalar:
+        value = (scalars or {})[tree.op.removeprefix(SCALAR)] if tree.is_scalar else tree.value
+        return xp.full((), value, variables["acc"].dtype)
     if not tree.args:
         return variables[tree.op]
-    return operate(xp, tree, [evaluate(xp, arg, variables) for arg in tree.args])
+    return operate(xp, tree, [evaluate(xp, arg, variables, scalars) for arg in tree.args])
 
 
 def operate(xp: Any, node: Node, args: Sequence[Array]) -> Array:
@@ -95,15 +97,18 @@ def types_header(problem: Problem) -> dict[str, str]:
     }
     lines = [f"using {name} = {element};" for name, element in types.items()]
     lines += [f"constexpr bool {name} = {str(flag).lower()};" for name, flag in flags.items()]
-    lines.append(f"#define EPILOGUE_BEFORE_RELU {_cuda(tree.args[0] if ends_in_relu else tree)}")
+    lines.append(f"#define EPILOGUE_BEFORE_RELU {_cuda(tree.args[0] if ends_in_relu else tree, problem.scalars)}")
+    lines.append(f"#define USES_SCALARS {int(bool(problem.scalars))}")
     if functions := functions_of(problem):
         lines += ["namespace user {", '#line 1 "CUDA"', functions.cuda, "", "}"]
     return {"problem_types.cuh": "\n".join(lines) + "\n"}
 
 
-def _cuda(tree: Node) -> str:
+def _cuda(tree: Node, scalars: Sequence[str]) -> str:
     """Written from the tree alone, so that a problem's text reaches the compiler only as the name of a function."""
-    args = [_cuda(arg) for arg in tree.args]
+    args = [_cuda(arg, scalars) for arg in tree.args]
+    if tree.is_scalar:
+        return f"Math(scalar<{scalars.index(tree.op.removeprefix(SCALAR))}>())"
     if tree.op == "number":
         return f"Math({float(tree.value)!r})"
     if tree.op in OPERATORS:
@@ -134,8 +139,8 @@ def bind_scaled(bind: Callable[[Built, Operands], Bound]) -> Callable[[Built, Op
             return bind(built, operands)
         filters, count = operands.b, prod(operands.b.shape)
         copy = operands.prepared + built.prepared_bytes - count * ELEMENTS[filters.dtype].bytes
-        pointers = map(ctypes.c_void_p, (filters.pointer, operands.scales.pointer, copy))
-        arguments = [*pointers, ctypes.c_int64(count // filters.shape[0]), ctypes.c_int64(count)]
+        arguments = [pack(ctypes.c_void_p, each) for each in (filters.pointer, operands.scales.pointer, copy)]
+        arguments += [pack(ctypes.c_int64, each) for each in (count // filters.shape[0], count)]
         prepare = launcher(built.binaries[-1], "fold_scales", ceil(count / _THREADS), _THREADS, arguments)
         bound = bind(built, replace(operands, b=replace(filters, pointer=copy), scales=None))
         return replace(bound, prepare=in_order([prepare, bound.prepare]) if bound.prepare else prepare)

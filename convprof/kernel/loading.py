@@ -47,6 +47,8 @@ class ShortForm:
         convert = as_torch if self._takes_torch else as_array
         arrays = {name: convert(tensor) for name, tensor in operands.tensors().items()}
         a, b, out = (arrays.pop(name) for name in ("a", "b", "out"))
+        if operands.scalars:
+            arrays["scalars"] = dict(operands.scalars)
         call = partial(self._module.run, problem, a, b, out, **arrays)
         if self._takes_torch:
             bound: Bound = torch_calls.bind(call, out)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from convprof.backends.cuda.driver import checked
-from convprof.backends.cuda.launcher import PackedStruct, current_recording
+from convprof.backends.cuda.launcher import Gap, PackedStruct, current_recording
 from convprof.kernel.contract import Unsupported
+from convprof.kernel.symbols import is_fixed
 
 TENSOR_MAP_WORDS = 16
 # In a recording, a map is its address, this word, and the place of its layout among the recording's `tensor_maps`.
@@ -38,13 +39,14 @@ class TensorMapLayout:
 
 def tensor_map(address: int, layout: TensorMapLayout) -> bytes:
     """A CUtensorMap, as an argument for `launcher`. Elements outside the tensor read as zero."""
-    if (recording := current_recording()) is None:
-        content = _encode(address, layout)
-    else:
-        place = recording.tensor_maps.setdefault(layout, len(recording.tensor_maps))
-        content = struct.pack("3Q", address, RECORDED_MAP_MARK, place).ljust(8 * TENSOR_MAP_WORDS, b"\0")
     # The driver puts the address first. A plan checks that before it relies on it.
-    return PackedStruct(content, (0,))
+    if (recording := current_recording()) is None:
+        return PackedStruct(_encode(address, layout), (0,))
+    place = recording.tensor_maps.setdefault(layout, len(recording.tensor_maps))
+    known, gaps = (address, []) if is_fixed(address) else (0, [Gap(0, 8, address)])
+    return PackedStruct(
+        struct.pack("3Q", known, RECORDED_MAP_MARK, place).ljust(8 * TENSOR_MAP_WORDS, b"\0"), (0,), gaps
+    )
 
 
 def _encode(address: int, layout: TensorMapLayout) -> bytes:

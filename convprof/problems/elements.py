@@ -19,6 +19,10 @@ class Element:
         return self.precision_bits == 0
 
     @property
+    def lowest(self) -> float:
+        return 0.0 if self.name == "uint8" else -self.largest - self.is_integer
+
+    @property
     def roundoff(self) -> float:
         """The largest relative error of rounding to nearest."""
         return 0.0 if self.is_integer else 2.0**-self.precision_bits
@@ -36,8 +40,9 @@ ELEMENTS = {
         Element("fp8_e4m3", 1, "float8_e4m3fn", 4, -6, 448.0, "fp32", "fp16"),
         Element("fp8_e5m2", 1, "float8_e5m2", 3, -14, 57344.0, "fp32", "fp16"),
         Element("int8", 1, "int8", 0, 0, 127.0, "int32", "int32"),
+        Element("uint8", 1, "uint8", 0, 0, 255.0, "int32", "int32"),
         Element("int32", 4, "int32", 0, 0, 2147483647.0, "int32", "int32"),
     )
 }
 
-INPUT_DTYPES = tuple(name for name in ELEMENTS if name != "int32")
+INPUT_DTYPES = tuple(name for name in ELEMENTS if name not in ("uint8", "int32"))

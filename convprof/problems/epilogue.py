@@ -19,6 +19,8 @@ _EXAMPLE_ARGUMENTS |= dict.fromkeys(_UNARY, "acc")
 # Each function has its number of arguments.
 FUNCTIONS = {name: arguments.count(",") + 1 for name, arguments in _EXAMPLE_ARGUMENTS.items()}
 USER = "user."  # starts the name of a user's own function
+SCALAR = "scalar."  # starts the name of a number that each call sets
+MOST_SCALARS = 8
 
 _BINDING = dict.fromkeys(COMPARISONS, 1) | {"+": 2, "-": 2, "*": 3, "/": 3}
 _TIGHTEST = 4
@@ -27,6 +29,7 @@ _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?")
 # A number takes the letters that follow it, so that 0.5f and 0x10 are refused whole.
 _TOKEN = re.compile(r"\.?[0-9](?:e[+-]|[\w.])*|\w[\w.]*|\*\*|//|<<|>>|[<>=!]=|\S")
 _USERS_NAME = re.compile(r"user\.[a-z_][a-z0-9_]*")
+_SCALARS_NAME = re.compile(r"scalar\.[a-z_][a-z0-9_]{0,31}")
 _TOO_DEEP = f"has operations or brackets nested over {MAX_NESTING} deep, the limit"
 _HINTS = {
     token: hint
@@ -43,7 +46,8 @@ _HINTS = {
         "[ ]": "there is no indexing; bias and residual already mean this output's own",
         "true false none": "write a number",
         "inf infinity nan": "numbers must be finite",
-        "alpha beta scale pi e": "write the number itself",
+        "alpha beta scale": "write the number itself, or scalar.NAME for one that each call sets",
+        "pi e": "write the number itself",
         "x y out sum conv": "the convolution's sum is called acc",
         "clip": "did you mean clamp?",
         "swish": "did you mean silu?",
@@ -57,13 +61,22 @@ _HINTS = {
 
 @dataclass(frozen=True, slots=True)
 class Node:
-    op: str  # "number", "neg", one of VARIABLES, OPERATORS and FUNCTIONS, or "user.NAME"
+    op: str  # "number", "neg", one of VARIABLES, OPERATORS and FUNCTIONS, "scalar.NAME" or "user.NAME"
     args: tuple["Node", ...] = ()
     value: float = 0.0  # of a number, which may be negative
 
     @property
     def is_users(self) -> bool:
         return self.op.startswith(USER)
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.op.startswith(SCALAR)
+
+    @property
+    def scalars(self) -> tuple[str, ...]:
+        """Their names, in alphabetical order."""
+        return tuple(sorted({node.op.removeprefix(SCALAR) for node in self.walk() if node.is_scalar}))
 
     def walk(self) -> Iterator["Node"]:
         yield self
@@ -92,6 +105,8 @@ def parse(text: str) -> Node:
         raise too_long
     if not any(node.op == "acc" for node in tree.walk()):
         raise Mistake("must use acc, the convolution's sum, as in acc / 64 + bias")
+    if len(tree.scalars) > MOST_SCALARS:
+        raise Mistake(f"has {len(tree.scalars)} scalars, and the limit is {MOST_SCALARS}")
     return tree
 
 
@@ -160,7 +175,7 @@ class _Parser:
 
     def _unsigned(self, depth: int) -> Node:
         token = self._tokens[-1]
-        if token in VARIABLES:
+        if token in VARIABLES or _SCALARS_NAME.fullmatch(token):
             return Node(self._tokens.pop())
         if token in FUNCTIONS or _USERS_NAME.fullmatch(token):
             return self._call(self._tokens.pop(), depth)
@@ -205,8 +220,13 @@ class _Parser:
 
 
 def _unknown_name(name: str) -> Mistake:
+    if name.partition(".")[0] in ("scalar", "scalars"):
+        return Mistake(
+            f"got {shortened(name)!r}; write scalar.NAME, with up to 32 letters, digits or _, and no digit first"
+        )
     likely = closest(name.rpartition(".")[2], (*VARIABLES, *FUNCTIONS))  # also for torch.relu
-    known = f"the variables are {', '.join(VARIABLES)}, and the functions {', '.join(FUNCTIONS)} and user.NAME"
+    known = f"the variables are {', '.join(VARIABLES)} and scalar.NAME, "
+    known += f"and the functions {', '.join(FUNCTIONS)} and user.NAME"
     return Mistake(f"got {shortened(name)!r}; {f'did you mean {likely}?' if likely else known}")
 
 

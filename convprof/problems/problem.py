@@ -2,14 +2,14 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache
 from math import prod
 from typing import Any
 
 from convprof.problems.elements import ELEMENTS
-from convprof.problems.epilogue import USER, Epilogue
+from convprof.problems.epilogue import SCALAR, USER, Epilogue
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +40,8 @@ OPS = ("fprop", "dgrad", "wgrad")
 TRANSPOSED_OPS = {"fprop": "dgrad", "dgrad": "fprop", "wgrad": "wgrad"}  # to a plain problem's op, and back
 CHANNELS_LAST = ("nwc", "nhwc", "ndhwc")  # by rank
 CHANNELS_FIRST = ("ncw", "nchw", "ncdhw")
-FEATURES = ("epilogue", "view", "filter_scale")
+FEATURES = ("epilogue", "view", "filter_scale", "scalars", "dynamic")
+DYNAMIC_FIELDS = ("n", "size", "channels", "filter", "stride", "pad")
 # The tensors that each op gets as a, b and out. A gradient goes by the name of its tensor.
 ROLES = {"fprop": ("x", "w", "y"), "dgrad": ("y", "w", "x"), "wgrad": ("x", "y", "w")}
 
@@ -69,6 +70,7 @@ class Problem:
     epilogue: Epilogue | None = None
     filter_scale: bool = False
     view: Views | None = None
+    dynamic: tuple[str, ...] = ()  # of DYNAMIC_FIELDS and in their order: what may differ between calls of one build
 
     @property
     def rank(self) -> int:
@@ -77,6 +79,11 @@ class Problem:
     @property
     def channels_last(self) -> bool:
         return self.layout in CHANNELS_LAST
+
+    @property
+    def is_depthwise(self) -> bool:
+        """Whether there are several groups, and each has one input or one output channel."""
+        return self.groups > 1 and self.groups in (self.c, self.k)
 
     @property
     def taps(self) -> int:
@@ -105,6 +112,10 @@ class Problem:
         )
         op = TRANSPOSED_OPS[self.op]
         swapped = replace(self, c=self.k, k=self.c, view=self.view and Views(self.view.y, self.view.x))
+        if {"filter", "stride", "pad"} & {*self.dynamic}:  # these change the output's size, which becomes `size`
+            swapped = replace(swapped, dynamic=in_dynamic_order({"size", *self.dynamic}))
+        if "stride" in self.dynamic and max(self.dilation) > 1:
+            swapped = replace(swapped, dynamic=in_dynamic_order({"pad", *swapped.dynamic}))
         return replace(swapped, size=self.out_size, pad=pad, output_pad=(0,) * self.rank, op=op, transposed=False)
 
     def lowered_name(self, tensor: str) -> str:
@@ -124,6 +135,11 @@ class Problem:
     def calls_user(self) -> bool:
         """Whether the epilogue calls a user's own function."""
         return bool(self.epilogue and self.epilogue.expr and USER in self.epilogue.expr)
+
+    @property
+    def scalars(self) -> tuple[str, ...]:
+        """The names of the epilogue's numbers that each call sets."""
+        return self.epilogue.tree.scalars if self.epilogue and SCALAR in (self.epilogue.expr or "") else ()
 
     @property
     def bias_dtype(self) -> str:
@@ -180,7 +196,7 @@ class Problem:
             if (value := getattr(self, name)) != default:
                 fields[name] = _as_lists(value)
         fields.update((name, part.stated()) for name in ("epilogue", "view") if (part := getattr(self, name)))
-        return fields
+        return fields | ({"dynamic": "+".join(self.dynamic)} if self.dynamic else {})
 
     @classmethod
     def from_stated(cls, fields: Mapping[str, Any], name: str = "", count: int = 1) -> "Problem":
@@ -196,12 +212,28 @@ class Problem:
             count=count,
             epilogue=Epilogue(**fields["epilogue"]) if "epilogue" in fields else None,
             view=Views(**{name: View(**view) for name, view in fields["view"].items()}) if "view" in fields else None,
+            dynamic=in_dynamic_order(str(fields.get("dynamic")).split("+")),
         )
 
     @cached_property
     def id(self) -> str:
         text = json.dumps(self.stated(), sort_keys=True, separators=(",", ":"))
         return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+    @cached_property
+    def range_id(self) -> str:
+        """The same for problems that differ only where they are dynamic."""
+        ones, groups = (1,) * self.rank, 2 if self.is_depthwise else self.groups
+        c, k = (each // self.groups if self.is_depthwise else 2 for each in (self.c, self.k))
+        blanks: dict[str, dict[str, Any]] = {name: {name: ones} for name in ("size", "filter", "stride")}
+        blanks |= {"n": {"n": 1}, "channels": {"c": c * groups, "k": k * groups, "groups": groups}}
+        blanks["pad"] = {"pad": ((0, 0),) * self.rank}
+        blanks["pad"]["output_pad"] = blanks["stride"]["output_pad"] = (0,) * self.rank
+        return replace(self, **{name: each for field in self.dynamic for name, each in blanks[field].items()}).id
+
+
+def in_dynamic_order(names: Collection[str]) -> tuple[str, ...]:
+    return tuple(name for name in DYNAMIC_FIELDS if name in names)
 
 
 def default_fields(rank: int, dtype: str) -> dict[str, Any]:

@@ -32,6 +32,7 @@ _PREFIXES = {
     "output_pad": "op",
     "groups": "g",
     "out_dtype": "to_",
+    "dynamic": "any_",
 } | dict.fromkeys(_SELF_EVIDENT, "")
 _PART_PREFIXES = {"activation": "", "channels": "c", "channel_offset": "at", "row_pitch": "pitch"}
 

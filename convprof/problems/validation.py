@@ -8,7 +8,15 @@ from convprof.problems.entry import Setting
 from convprof.problems.features import feature_faults, with_features
 from convprof.problems.fields import AXIS_FIELDS, MAPPINGS, Fault, Key
 from convprof.problems.mistakes import MAX_INTEGER
-from convprof.problems.problem import CHANNELS_FIRST, CHANNELS_LAST, Axes, Problem, default_fields, span_of
+from convprof.problems.problem import (
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
+    Axes,
+    Problem,
+    default_fields,
+    in_dynamic_order,
+    span_of,
+)
 from convprof.problems.values import Scalar, UnevenPad, Value, axes_or_sweep, value_text
 
 _AXIS_DEFAULTS = {"stride": 1, "dilation": 1, "pad": 0, "output_pad": 0}
@@ -61,6 +69,7 @@ def resolve(settings: Sequence[Setting], values: Sequence[Value], name: str) -> 
         fields["groups"] = fields["c"]
     channels_first = fields["layout"] in (*CHANNELS_FIRST, "channels_first")
     fields["layout"] = (CHANNELS_FIRST if channels_first else CHANNELS_LAST)[rank - 1]
+    fields["dynamic"] = in_dynamic_order(fields.get("dynamic", "").split("+"))
     problem = Problem(**fields)
     if mappings:
         problem = with_features(problem, mappings)

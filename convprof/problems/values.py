@@ -14,7 +14,7 @@ from convprof.problems.elements import ELEMENTS, INPUT_DTYPES
 from convprof.problems.epilogue import Epilogue, number_text
 from convprof.problems.fields import FLAG_FIELDS, Key
 from convprof.problems.mistakes import MAX_FILTER, MAX_INTEGER, MAX_NAME_LENGTH, Mistake, closest, shortened
-from convprof.problems.problem import CHANNELS_FIRST, CHANNELS_LAST, OPS, View, Views
+from convprof.problems.problem import CHANNELS_FIRST, CHANNELS_LAST, DYNAMIC_FIELDS, OPS, View, Views, in_dynamic_order
 
 _Value = TypeVar("_Value")
 
@@ -105,6 +105,7 @@ _DTYPE_ALIASES = SHORT_DTYPES | {
         "fp8_e4m3": "float8_e4m3fn float8_e4m3 fp8_e4m3fn e4m3",
         "fp8_e5m2": "float8_e5m2 e5m2",
         "int8": "i8",
+        "uint8": "u8",
         "int32": "i32",
     }.items()
     for alias in aliases.split()
@@ -124,6 +125,7 @@ _ALIASES = {
     "out_dtype": _DTYPE_ALIASES,
     "layout": {"channels_last_3d": "ndhwc", "nlc": "nwc", "ncl": "ncw"},
 }
+_DYNAMIC_ALIASES = {"batch": "n", "c": "channels", "k": "channels", "kernel_size": "filter", "padding": "pad"}
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _LEAST_IN_VIEW = {"channels": 1, "channel_offset": 0, "row_pitch": 1}
 _INTEGER = re.compile(r"[+-]?[0-9]+(_[0-9]{3})*")
@@ -149,6 +151,8 @@ def read_sweep(key: Key, items: Iterable[Typed]) -> tuple[Value, ...]:
         raise Mistake("the list is empty; give a value or leave the field out")
     if key.field in ("name", "count") and len(values) > 1:
         raise Mistake("cannot be swept; give one value")
+    if key.field == "dynamic" and all(value in DYNAMIC_FIELDS for value in values):  # nobody means a sweep by this
+        return (_dynamic_value("+".join(map(str, values))),)
     return values
 
 
@@ -175,7 +179,7 @@ def integer_bounds(key: Key) -> tuple[int, int] | None:
     """The least and the most that a field may be, or None if it is no quantity."""
     if (least := _LEAST_IN_VIEW.get(key.part.rpartition(".")[2])) is not None:
         return least, MAX_INTEGER
-    if key.field in _WORDS or key.field in ("name", "count", "epilogue", "view", *FLAG_FIELDS):
+    if key.field in _WORDS or key.field in ("name", "count", "epilogue", "view", "dynamic", *FLAG_FIELDS):
         return None
     return 0 if key.field in ("pad", "output_pad") else 1, MAX_FILTER if key.field == "filter" else MAX_INTEGER
 
@@ -212,6 +216,8 @@ def _read_text(key: Key, text: str) -> tuple[Value, ...]:
     word = text.strip().lower()
     if not word:
         raise Mistake("has no value; give one or leave the field out")
+    if key.field == "dynamic":
+        return (_dynamic_value(word),)
     if "," in word:
         items = shortened(word.strip("()"))
         if key.takes_axes:
@@ -222,6 +228,20 @@ def _read_text(key: Key, text: str) -> tuple[Value, ...]:
     if key.takes_axes and _AXIS_SEPARATOR.search(word):
         return (_read_axes(key, tuple(_AXIS_SEPARATOR.split(word))),)
     return (_read_scalar(key, word),)
+
+
+def read_dynamic(text: str) -> tuple[str, ...]:
+    """The fields that the text names, with + or commas between them."""
+    if (word := text.strip().lower()) in ("none", "null", "~", "false", "all"):
+        return DYNAMIC_FIELDS if word == "all" else ()
+    words = re.split(r"\s*[+,]\s*", word)
+    return in_dynamic_order(
+        [read_word(each, DYNAMIC_FIELDS, _DYNAMIC_ALIASES, "all, none, or some of ") for each in words]
+    )
+
+
+def _dynamic_value(text: str) -> str:
+    return "+".join(read_dynamic(text)) or "none"
 
 
 def _read_axes(key: Key, items: tuple[Typed, ...]) -> tuple[Scalar, ...]:

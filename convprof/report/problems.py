@@ -65,6 +65,7 @@ def problem_row(problem: Problem) -> dict[str, Any]:
         "epilogue": problem.epilogue.stated() if problem.epilogue else None,
         "filter_scale": problem.filter_scale,
         "view": problem.view.stated() if problem.view else None,
+        "dynamic": list(problem.dynamic),
         "out_size": list(problem.out_size),
         "count": problem.count,
         "flops": problem.flops,
@@ -84,7 +85,7 @@ _DEFAULTS = {
     "out_dtype": "",
 }
 _LAST = ("out_size", "count")
-_FEATURES = ("filter_scale", "view", "epilogue")
+_FEATURES = ("dynamic", "filter_scale", "view", "epilogue")
 
 
 def write_problem_table(problems: Sequence[Problem], stream: TextIO) -> None:

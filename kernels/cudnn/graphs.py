@@ -14,6 +14,7 @@ _OPERANDS = {"a": 1, "b": 2, "out": 3, "bias": 4, "residual": 5}  # their ids in
 
 # These are cuDNN's numbers for its types, its pointwise functions and two of its modes.
 _TYPES = {"fp32": 0, "tf32": 0, "fp64": 1, "fp16": 2, "int8": 3, "int32": 4, "bf16": 9, "fp8_e4m3": 12, "fp8_e5m2": 13}
+_TYPES["uint8"] = 6
 _FUNCTIONS = {"+": 0, "*": 1, "min": 2, "max": 3, "sqrt": 4, "/": 6, "-": 9, "abs": 10, "exp": 13, "floor": 14}
 _FUNCTIONS |= {"log": 15, "neg": 16, "relu": 100, "relu6": 100, "tanh": 101, "sigmoid": 102, "gelu": 104, "silu": 106}
 _CROSS_CORRELATION = _PROPAGATE_NAN = 1

@@ -47,7 +47,7 @@ INLINE void mainloop(char* smem, int channel, int top, float (&acc)[FRAGMENTS][4
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    depthwise_bands(const __grid_constant__ Pointers pointers) {
+    depthwise_bands(GIVEN const __grid_constant__ Pointers pointers) {
   extern __shared__ __align__(128) char smem[];
   const Start block = block_first_output();
   const int lane = threadIdx.x % 32;

@@ -37,7 +37,7 @@ template <class Of> struct PixelPair {
   int shared;
 
   INLINE PixelPair(const Start& start, u32 index) {
-    constexpr Box box = Of::box();
+    PLACED_BOX;
     const Spot row = Spot{0, 0, true}.moved_by<0, 3>(box, start, index / (ACROSS * PAIRS));
     const Spot channel = row.moved_by<4, 5>(box, start, index % ACROSS);
     spots[0] = channel.moved_by<3, 4>(box, start, index / ACROSS % PAIRS * 2);
@@ -94,7 +94,7 @@ template <class Of> INLINE void store_planes(Out* tensor, const Out* planes, con
 INLINE int source_row(int channel, u32 row, int r) {
   constexpr Strides strides = SOURCE_STRIDES;
   const int y = row % H.tile + r * H.dilation + H.origin - H.lead;
-  const bool exists = row < TILE_ROWS && (H.tiles > 1 || u32(y) < H.size);
+  const bool exists = row < TILE_ROWS && (H.tiles != 1 || u32(y) < H.size);
   return exists ? SOURCE_AT + 2 * int(channel * strides.channel + skew(channel) + row / H.tile * strides.n +
                                       y * strides.axis[1])
                 : 0;

@@ -72,7 +72,7 @@ class BandsPlan(DepthwisePlan):
     def loaded(self) -> range:
         """The input fragments that are not all padding."""
         w, end = self.shape.axes[2], self.fragments + self.band - 1
-        if self.tile[4] < w.out:
+        if w.may_exceed(self.tile[4]):
             return range(end)
         first = min(end - 1, max(0, -self._band_start // 8))
         return range(first, max(first + 1, min(end, ceil((w.size - self._band_start) / 8))))
@@ -82,7 +82,7 @@ class BandsPlan(DepthwisePlan):
         d, h, w = (axis.in_tiles_of(tile) for axis, tile in zip(self.shape.axes, self.tile[2:], strict=True))
         return [
             (replace(d, lead=d.origin), d.tile),
-            (replace(h, lead=h.origin), h.tile + h.reach) if h.tiles > 1 else (h, h.size),
+            (h, h.size) if h.is_one_tile else (replace(h, lead=h.origin), h.tile + h.reach),
             (replace(w, lead=self._band_start + 8 * self.loaded.start), 8 * len(self.loaded)),
         ]
 

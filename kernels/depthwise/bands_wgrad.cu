@@ -48,7 +48,7 @@ INLINE void add_diagonals(const float (&acc)[PAIRS][4], float* scratch, float* t
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    depthwise_bands_wgrad(const __grid_constant__ Pointers pointers) {
+    depthwise_bands_wgrad(GIVEN const __grid_constant__ Pointers pointers) {
   extern __shared__ __align__(128) char smem[];
   const u32 slab = blockIdx.x % SLABS, split = blockIdx.x / SLABS, warp = threadIdx.x / 32;
   float *totals = reinterpret_cast<float*>(smem + FILTERS_AT),

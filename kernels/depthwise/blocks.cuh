@@ -4,6 +4,9 @@
 // tile. The source is the tensor that the filter slides over: x, or dy for dgrad. A tile's patch is the part of the
 // source that it reads, halo included. A constant that ends in _AT is an offset into shared memory, in bytes.
 //
+// Where the size is dynamic, an axis such as H has 0 for its `size`, `out` and `tiles`. H_SIZE and H_OUT are always
+// right.
+//
 // blocks.py generates constants.cuh, and defines the fields of each struct that has FIELDS.
 #pragma once
 #define COMPILED_SHAPES 1
@@ -15,6 +18,8 @@ struct ConvAxis {
   FIELDS(ConvAxis)
 
   __device__ constexpr int patch_start(int first) const { return first * stride / divisor + lead; }
+  // Whether the outputs are known to be a multiple of `count`.
+  __device__ constexpr bool fills(int count) const { return !varies && out % count == 0; }
 };
 
 #include "constants.cuh"
@@ -22,7 +27,6 @@ struct ConvAxis {
 struct Pointers { FIELDS(Pointers) };
 
 constexpr int TAPS = D.taps * H.taps * W.taps;
-constexpr int SLABS = ceil_div(CHANNELS, SLAB), TILES = ceil_div(IMAGES, TILE_IMAGES) * D.tiles * H.tiles * W.tiles;
 
 constexpr int LOADING_REGISTERS = 40;  // for load_box, before there are accumulators; a thread has at least 64
 
@@ -39,19 +43,34 @@ template <class Of, class T> __device__ constexpr int box_bytes() {
   return (last + 1) * sizeof(T);
 }
 
-// Each slab has TILES tiles. This is the first output of one of them.
+// Each of the SLABS slabs has TILES tiles. `first_output` gives the first output of one of them.
+//
+// Blocks with neighbouring indices run at the same time, so they take tiles that are neighbours in global memory.
+#if DYNAMIC_SHAPES
+INLINE Start first_output(u32 slab, int tile) {
+  const int w = W_TILES.peel(tile), h = H_TILES.peel(tile), d = D_TILES.peel(tile);
+  return {{tile * TILE_IMAGES, int(slab) * SLAB, d * D.tile, h * H.tile, w * W.tile}};
+}
+
+INLINE Start block_first_output() {
+  int rest = blockIdx.x, slab = CHANNELS_LAST ? SLABS_DIVISOR.peel(rest) : 0;
+  const int w = W_TILES.peel(rest), h = H_TILES.peel(rest), d = D_TILES.peel(rest);
+  if (!CHANNELS_LAST) slab = SLABS_DIVISOR.peel(rest);
+  return {{rest * TILE_IMAGES, slab * SLAB, d * D.tile, h * H.tile, w * W.tile}};
+}
+#else
 INLINE Start first_output(u32 slab, u32 tile) {
   const int w = tile % W.tiles, h = tile / W.tiles % H.tiles, d = tile / (W.tiles * H.tiles) % D.tiles;
   return {
       {int(tile / (W.tiles * H.tiles * D.tiles)) * TILE_IMAGES, int(slab) * SLAB, d * D.tile, h * H.tile, w * W.tile}};
 }
 
-// Blocks with neighbouring indices run at the same time, so they take tiles that are neighbours in global memory.
 INLINE Start block_first_output() {
   constexpr u32 IN_IMAGE = D.tiles * H.tiles * W.tiles;
   if (CHANNELS_LAST) return first_output(blockIdx.x % SLABS, blockIdx.x / SLABS);
   return first_output(blockIdx.x / IN_IMAGE % SLABS, blockIdx.x / IN_IMAGE / SLABS * IN_IMAGE + blockIdx.x % IN_IMAGE);
 }
+#endif
 
 INLINE Start patch_start(const Start& first) {
   constexpr ConvAxis d = D, h = H, w = W;
@@ -70,7 +89,7 @@ INLINE i64 offset_of(const Strides& strides, const Start& at) {
 }
 
 INLINE bool is_output(const Start& at) {
-  return at.at[0] < IMAGES && at.at[1] < CHANNELS && at.at[2] < D.out && at.at[3] < H.out && at.at[4] < W.out;
+  return at.at[0] < IMAGES && at.at[1] < CHANNELS && at.at[2] < D_OUT && at.at[3] < H_OUT && at.at[4] < W_OUT;
 }
 
 INLINE Math bias_of(const Pointers& pointers, int channel) {

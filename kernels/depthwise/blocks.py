@@ -9,13 +9,23 @@ from math import ceil, gcd, prod
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
-from convprof.kernel import ELEMENTS, Config, Operands, Problem, strides_of, types_header
+from convprof.kernel import (
+    ELEMENTS,
+    Config,
+    Operands,
+    Problem,
+    always_equal,
+    common_factor,
+    most,
+    strides_of,
+    types_header,
+)
 
 from ..shared.boxes import Box, Side, five
 from ..shared.hardware import DepthwiseCosts, Hardware
 from ..shared.planning import Arguments, DeviceFunction, OccupancyPlan, even_share, overlapped
 from ..shared.split_k import WgradReducer
-from ..shared.structs import Pointer, Strides, Struct, constants
+from ..shared.structs import Divisor, Pointer, Strides, Struct, constants
 
 MOST_SPAN = 200  # the most inputs that a thread's loads span along an axis
 MOST_THREADS = 512
@@ -52,9 +62,27 @@ class ConvAxis(Struct):
     tile: int = 1  # how many outputs a tile has
     tiles: int = 1
     lead: int = 0  # where the first tile's patch starts
+    varies: bool = False  # whether `size`, `out` and `tiles` are dynamic
 
     def in_tiles_of(self, tile: int) -> Self:
         return replace(self, tile=tile, tiles=-(-self.out // tile))
+
+    @property
+    def is_one_tile(self) -> bool:
+        return not self.varies and self.tiles == 1
+
+    def may_exceed(self, outputs: int) -> bool:
+        return self.varies or self.out > outputs
+
+    @property
+    def filled(self) -> int:
+        """The most outputs that a tile has."""
+        return self.tile if self.may_exceed(self.tile) else self.out
+
+    @property
+    def compiled(self) -> Self:
+        """With 0 for what is known only at run time."""
+        return replace(self, size=0, out=0, tiles=0) if self.varies else self
 
     @property
     def reach(self) -> int:
@@ -63,7 +91,7 @@ class ConvAxis(Struct):
     @property
     def step(self) -> int:
         """The distance from one tile's patch to the next, or 0 if there is only one tile."""
-        return self.tile * self.stride // self.divisor * (self.tiles > 1)
+        return self.tile * self.stride // self.divisor * (not self.is_one_tile)
 
     def band(self, width: int, word: int = 1) -> range:
         """The starts of the fewest input fragments that an output fragment reads, aligned as well as they can be."""
@@ -126,8 +154,8 @@ class Shape:
         inner, found = 1 if self.channels_last else 4, {}
         for tensor in "xy":
             sizes, strides = self.sizes[tensor], self.strides[tensor]
-            outer = (strides[axis] for axis in range(5) if axis != inner and sizes[axis] > 1)
-            found[tensor] = gcd(self.offset(tensor), sizes[inner], *outer)
+            outer = (strides[axis] for axis in range(5) if axis != inner and most(sizes[axis]) > 1)
+            found[tensor] = common_factor(self.offset(tensor), sizes[inner], *outer)
         return found
 
 
@@ -140,7 +168,10 @@ def shape_of(problem: Problem) -> Shape:
             axes.append(ConvAxis(out, size, 1, stride, before - span + 1, taps, dilation))
         else:
             axes.append(ConvAxis(size, out, stride, 1, -before, taps, dilation))
-    is_plane = p.k == 1 and not any(p.view_of(tensor).channels for tensor in "xy")  # the same in both layouts
+        axes[-1] = replace(axes[-1], varies="size" in p.dynamic)
+    is_plane = always_equal(p.k, 1) and not any(
+        p.view_of(tensor).channels for tensor in "xy"
+    )  # the same in both layouts
     roles = ("y", "x", p.c) if p.op == "dgrad" else ("x", "y", p.k)
     return Shape(p, *roles, p.channels_last and not is_plane, tuple(axes))
 
@@ -176,6 +207,7 @@ class DepthwisePlan(OccupancyPlan):
 
     name: ClassVar[str]  # of the method
     structs = (ConvAxis, Pointers)
+    dynamic_fields: ClassVar[Sequence[str]] = ("n", "size", "channels")
 
     @classmethod
     def serves(cls, problem: Problem, config: Config) -> bool:
@@ -222,6 +254,9 @@ class DepthwisePlan(OccupancyPlan):
     def fits(self) -> bool:
         return self.registers <= _MOST_REGISTERS and self.can_launch()
 
+    def takes_range(self) -> bool:
+        return self.fits()
+
     @property
     def chunks(self) -> int:
         """How many chunks the taps are cut into. wgrad gives each chunk its own blocks."""
@@ -255,8 +290,8 @@ class DepthwisePlan(OccupancyPlan):
 
     def box(self, tensor: str, extents: Sequence[int], pitches: Sequence[int]) -> Box:
         shape, is_source = self.shape, tensor == self.shape.source
-        steps = [gcd(axis.step, axis.lead) if is_source else axis.tile * (axis.tiles > 1) for axis in self.axes]
-        steps = [self.tile[0] * (shape.problem.n > self.tile[0]), self.tile[1] * (self.slabs > 1), *steps]
+        steps = [gcd(axis.step, axis.lead) if is_source else axis.tile * (not axis.is_one_tile) for axis in self.axes]
+        steps = [self.tile[0] * (most(shape.problem.n) > self.tile[0]), self.tile[1] * (most(self.slabs) > 1), *steps]
         each = zip(range(5), shape.sizes[tensor], shape.strides[tensor], extents, pitches, steps, strict=True)
         size = shape.source_bytes if is_source else shape.out_bytes
         return Box.of([Side(*side) for side in each], shape.channels_last, size, shape.offset(tensor))
@@ -268,11 +303,15 @@ class DepthwisePlan(OccupancyPlan):
         shape = self.shape
         own = {"images": shape.problem.n, "channels": shape.channels, "tile_images": self.tile[0], "slab": self.tile[1]}
         own |= {"channels_last": shape.channels_last, "multiplier": shape.multiplier, "flipped": shape.out == "x"}
-        own |= self.values_of("threads", "blocks_per_sm", "splits", "shared_bytes")
+        own |= self.values_of("threads", "blocks_per_sm", "shared_bytes", "slabs", "tiles")
+        own["splits"] = self.splits if shape.is_wgrad else 1
         residual = strides_of(shape.sizes[shape.out], shape.channels_last)
         named = zip(("SOURCE", "OUT", "RESIDUAL"), (*strides, residual), strict=True)
         macros |= {f"{name}_STRIDES": Strides.of(each).constant() for name, each in named}
-        macros |= {name: axis.constant() for name, axis in zip("DHW", self.axes, strict=True)}
+        macros["SLABS_DIVISOR"] = Divisor.of(self.slabs).constant()
+        for name, axis in zip("DHW", self.axes, strict=True):
+            own |= {f"{name}_size": axis.size, f"{name}_out": axis.out}
+            macros |= {name: axis.compiled.constant(), f"{name}_TILES": Divisor.of(axis.tiles).constant()}
         boxes = "".join(box.text(name) for name, box in self.boxes.items())
         return {"constants.cuh": constants(own | dict(values), macros) + boxes, **types_header(self.problem)}
 

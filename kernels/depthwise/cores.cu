@@ -38,7 +38,7 @@ INLINE void stage_weights(const In* filters, int first_filter, float* weights) {
 
 // The epilogue. `to` is where the thread's first output goes.
 INLINE void store(const Pointers& pointers, const Start& first, const float (&acc)[ROWS][COLUMNS][VECTOR], Out* to) {
-  constexpr Strides strides = OUT_STRIDES;
+  SHAPE_CONSTANT Strides strides = OUT_STRIDES;
   constexpr int COUNT = OUT_RUN * VECTOR;
   Math biases[COUNT];
 #pragma unroll
@@ -55,14 +55,14 @@ INLINE void store(const Pointers& pointers, const Start& first, const float (&ac
         residuals[i] = residual_at(pointers, first + Start{{0, i % VECTOR, 0, row, column + i / VECTOR}});
       }
       const bool exists =
-          (H.out % ROWS == 0 || first.at[3] + row < H.out) && (W.out % COLUMNS == 0 || first.at[4] + column < W.out);
+          (H.fills(ROWS) || first.at[3] + row < H_OUT) && (W.fills(COLUMNS) || first.at[4] + column < W_OUT);
       if (exists)
         store_whole(to + row * strides.axis[1] + column * strides.axis[2], apply_epilogue(run, biases, residuals));
     }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    depthwise_cores(const __grid_constant__ Pointers pointers) {
+    depthwise_cores(GIVEN const __grid_constant__ Pointers pointers) {
   extern __shared__ __align__(128) char smem[];
   const Start block = block_first_output(), thread = thread_first_output(), first = block + thread,
               from = STAGED ? thread : first;

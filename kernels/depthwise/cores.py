@@ -7,7 +7,7 @@ from itertools import product
 from math import ceil, gcd, prod
 from typing import NamedTuple, Self
 
-from convprof.kernel import Problem, strides_of
+from convprof.kernel import Problem, common_factor, strides_of
 
 from ..shared.boxes import Box
 from ..shared.gemm import round_up
@@ -61,7 +61,7 @@ def _offsets(axis: ConvAxis, count: int, chunk: int) -> list[int]:
     positions = [
         output * axis.stride + tap * axis.dilation + axis.origin for output in range(count) for tap in range(chunk)
     ]
-    is_whole = count >= axis.out and chunk == axis.taps
+    is_whole = not axis.may_exceed(count) and chunk == axis.taps
     found = (position // axis.divisor for position in positions if position % axis.divisor == 0)
     return [offset for offset in found if not is_whole or 0 <= offset < axis.size]
 
@@ -82,9 +82,15 @@ class CoresPlan(DepthwisePlan):
         for thread in _thread_tiles(shape):
             for block, stages in product(_block_tiles(shape, thread), stagings):
                 plan = cls(problem, hardware, thread, block, stages)
-                is_regular = not stages or all(axis.tiles == 1 or axis.tile % axis.divisor == 0 for axis in plan.axes)
-                if is_regular and plan.fits():
+                if plan.fits():
                     yield plan
+
+    def fits(self) -> bool:
+        is_regular = not self.stages or all(axis.is_one_tile or axis.tile % axis.divisor == 0 for axis in self.axes)
+        return is_regular and super().fits()
+
+    def takes_range(self) -> bool:
+        return self.fits() and not any(each % self.thread[0] for each in self.shape.alignments.values())
 
     @property
     def kind(self) -> Hashable:
@@ -112,7 +118,7 @@ class CoresPlan(DepthwisePlan):
         shape, found = self.shape, []
         for index, (axis, tile, taps) in enumerate(zip(shape.axes, self.tile[2:], self._padded_taps, strict=True)):
             axis = axis.in_tiles_of(tile)
-            if axis.tiles == 1 or not self.stages:
+            if axis.is_one_tile or not self.stages:
                 found.append((axis, axis.size))
                 continue
             is_row = index == 2 and not shape.channels_last
@@ -124,7 +130,7 @@ class CoresPlan(DepthwisePlan):
 
     @cached_property
     def out_extents(self) -> tuple[int, ...]:
-        return *self.tile[:2], *(min(axis.tile, axis.out) for axis in self.axes)
+        return *self.tile[:2], *(axis.filled for axis in self.axes)
 
     @cached_property
     def stages_out(self) -> bool:
@@ -137,7 +143,7 @@ class CoresPlan(DepthwisePlan):
     def _staged_extents(self) -> tuple[int, ...]:
         """The patch's, with rows padded so that threads load vectors from them even if the tensor's are unaligned."""
         shape, w, (*outer, columns) = self.shape, self.axes[2], self.source_extents
-        if shape.channels_last or shape.is_wgrad or w.tiles == 1:
+        if shape.channels_last or shape.is_wgrad or w.is_one_tile or not self.stages:
             return self.source_extents
         return *outer, round_up(columns, gcd(16 // shape.source_bytes, self.thread[2] * w.stride // w.divisor))
 
@@ -157,7 +163,7 @@ class CoresPlan(DepthwisePlan):
         if shape.channels_last or columns % w.divisor:
             return 1
         rows = self._staged_extents[4] if self.stages else shape.alignments[shape.source]
-        threads = columns * w.stride // w.divisor * (w.out > columns)
+        threads = columns * w.stride // w.divisor * w.may_exceed(columns)
         chunks = self._work.chunk_w * w.dilation // w.divisor * (w.taps > self._work.chunk_w)
         return gcd(16 // shape.source_bytes, rows, threads, chunks)
 
@@ -165,7 +171,7 @@ class CoresPlan(DepthwisePlan):
     def out_run(self) -> int:
         shape = self.shape
         # A staged vector may pass the end of the tensor's row, except in wgrad, which would multiply what lies there.
-        staged = gcd(self.out_extents[4], self.axes[2].out * shape.is_wgrad)
+        staged = common_factor(self.out_extents[4], self.axes[2].out * shape.is_wgrad)
         rows = staged if self.stages_out else shape.alignments[shape.out]
         return 1 if shape.channels_last else gcd(16 // shape.out_bytes, self.thread[2], rows)
 

@@ -16,7 +16,7 @@ using Accumulators = float[CHUNK_H][CHUNK_W][VECTOR];
 
 // `from` counts from the elements that `x` and `dy` point to.
 INLINE void accumulate(const In* x, const In* dy, const Start& from, int t, int top, int left, Accumulators& acc) {
-  constexpr Strides strides = OUT_STRIDES;
+  SHAPE_CONSTANT Strides strides = OUT_STRIDES;
   float gradient[ROWS][COLUMNS][VECTOR];
   dy += offset_of(strides, from);
 #pragma unroll
@@ -24,8 +24,8 @@ INLINE void accumulate(const In* x, const In* dy, const Start& from, int t, int 
 #pragma unroll
     for (int column = 0; column < COLUMNS; column += OUT_RUN) {
       // In shared memory, one of several tiles passes these tests even where it overhangs dy, and has zeros there.
-      const bool has_row = H.out % ROWS == 0 || from.at[3] + row < H.out;
-      const bool has_column = W.out % COLUMNS == 0 || from.at[4] + column < W.out;
+      const bool has_row = H.fills(ROWS) || from.at[3] + row < H_OUT;
+      const bool has_column = W.fills(COLUMNS) || from.at[4] + column < W_OUT;
       load_vector<OUT_RUN>(gradient[row] + column, has_row && has_column, dy,
                            row * strides.axis[1] + column * strides.axis[2]);
     }
@@ -61,7 +61,7 @@ INLINE void store_partial(float* partial, int slab, int channel, int t, int top,
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    depthwise_cores_wgrad(const __grid_constant__ Pointers pointers) {
+    depthwise_cores_wgrad(GIVEN const __grid_constant__ Pointers pointers) {
   extern __shared__ __align__(128) char smem[];
   const u32 chunk = blockIdx.x % CHUNKS, slab = blockIdx.x / CHUNKS % SLABS, split = blockIdx.x / (CHUNKS * SLABS);
   const int left = chunk % CHUNKS_W * CHUNK_W, top = chunk / CHUNKS_W % CHUNKS_H * CHUNK_H,

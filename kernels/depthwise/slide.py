@@ -27,6 +27,7 @@ class SlidePlan(DepthwisePlan):
     stages: int
 
     name = "slide"
+    dynamic_fields = ()
     ops = ("wgrad",)
 
     @classmethod

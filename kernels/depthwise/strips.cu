@@ -105,8 +105,8 @@ INLINE void load_input(u32 (&to)[4], const char* smem, u32 address, const Start&
   constexpr Strides strides = SOURCE_STRIDES;
   const int down = y + H.origin - H.lead, across = BAND_START + fragment * FRAGMENT_COLUMNS - W.lead;
   const bool has_row =
-      H.tiles > 1 || (down >= 0 && down + H.tile - ROWS < H.size) || u32(subtile.at[3] + down) < H.size;
-  const bool has_column = W.tiles > 1 || (across >= 0 && across + W.tile - COLUMNS + FRAGMENT_COLUMNS <= W.size) ||
+      H.tiles != 1 || (down >= 0 && down + H.tile - ROWS < H.size) || u32(subtile.at[3] + down) < H.size;
+  const bool has_column = W.tiles != 1 || (across >= 0 && across + W.tile - COLUMNS + FRAGMENT_COLUMNS <= W.size) ||
                           u32(subtile.at[4] + across) < W.size;
   const int bytes = 2 * int(down * strides.axis[1] + across * strides.axis[2]);
   load_words(to, has_row && has_column ? address + bytes : zeros(smem));
@@ -192,15 +192,16 @@ INLINE void stage_outputs(const Pointers& pointers, const Start& block, const St
       biases[e] = bias_of(pointers, block.at[1] + output(first + e).at[1]),
       residuals[e] = residual_at(pointers, block + output(first + e));
     }
-    const bool has_row = H.tile - ROWS + row < H.out || output(0).at[3] < H.out;
-    const bool has_column = W.tile - COLUMNS + (j + 1) * FRAGMENT_COLUMNS <= W.out || output(0).at[4] < W.out;
+    const bool has_row = H.varies || H.tile - ROWS + row < H.out || output(0).at[3] < H.out;
+    const bool has_column =
+        W.varies || W.tile - COLUMNS + (j + 1) * FRAGMENT_COLUMNS <= W.out || output(0).at[4] < W.out;
     if (has_row && has_column)
       store_whole(staged + offset_of(OUT_STRIDES, step(first)), apply_epilogue(run, biases, residuals));
   }
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    depthwise_strips(const __grid_constant__ Pointers pointers) {
+    depthwise_strips(GIVEN const __grid_constant__ Pointers pointers) {
   extern __shared__ __align__(128) char smem[];
   const int warp = threadIdx.x / 32, channel = warp % CHANNEL_WARPS * WARP_CHANNELS,
             subtile = warp / CHANNEL_WARPS * 16 + threadIdx.x % 32 / 4;

@@ -86,7 +86,7 @@ class StripsPlan(DepthwisePlan):
         """How many fragments of an input row a subtile loads. Those that are all padding are skipped."""
         w, step = self.shape.axes[2], self._fragment_columns
         lefts = range(self._band.start, self._band.stop + (self.fragments - 1) * step, step)
-        return sum(self.post[1] < w.out or -step < left < w.size for left in lefts)
+        return sum(w.may_exceed(self.post[1]) or -step < left < w.size for left in lefts)
 
     @property
     def read_rows(self) -> int:
@@ -107,14 +107,14 @@ class StripsPlan(DepthwisePlan):
         columns = round_up(self._band[-1] - lead + w.tile, run)
         return [
             (replace(d, lead=d.origin), d.tile + d.reach),
-            (replace(h, lead=h.origin), h.tile + h.reach) if h.tiles > 1 else (h, h.size),
-            (replace(w, lead=lead), columns) if w.tiles > 1 else (w, round_up(w.size, word)),
+            (h, h.size) if h.is_one_tile else (replace(h, lead=h.origin), h.tile + h.reach),
+            (w, round_up(w.size, word)) if w.is_one_tile else (replace(w, lead=lead), columns),
         ]
 
     @cached_property
     def _out_extents(self) -> tuple[int, ...]:
         _, h, w = self.axes
-        return *self.tile[:3], min(h.tile, h.out), round_up(min(w.tile, w.out), self._fragment_columns // 4)
+        return *self.tile[:3], h.filled, round_up(w.filled, self._fragment_columns // 4)
 
     def _wavefronts(self, pitches: Sequence[int]) -> float:
         """How many wavefronts a warp takes to access one fragment in each of 8 subtiles."""

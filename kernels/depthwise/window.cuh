@@ -12,8 +12,8 @@ constexpr int CHUNKS_H = ceil_div(H.taps, CHUNK_H), CHUNKS_W = ceil_div(W.taps, 
 static_assert(H.tile % ROWS == 0 && W.tile % COLUMNS == 0 && SLAB % VECTOR == 0, "threads must divide the tile");
 static_assert(THREADS == TILE_IMAGES * THREADS_C * D.tile * THREADS_H * THREADS_W, "threads must cover the tile once");
 static_assert(CHANNELS_LAST ? SOURCE_RUN * OUT_RUN == 1 : VECTOR == 1, "vectors must lie along the innermost axis");
-static_assert(CHANNELS % VECTOR == 0 && COLUMNS % OUT_RUN == 0 && (W.out % OUT_RUN == 0 || (STAGES_OUT && W.tiles > 1)),
-              "vectors must be whole");
+SHAPE_ASSERT(CHANNELS % VECTOR == 0 && COLUMNS % OUT_RUN == 0 && (W.out % OUT_RUN == 0 || (STAGES_OUT && W.tiles > 1)),
+             "vectors must be whole");
 static_assert(SOURCE_RUN * VECTOR * sizeof(In) <= 16, "a load takes at most 16 bytes");
 static_assert(MULTIPLIER == 1 || (VECTOR == 1 && !STAGED),
               "a channel multiplier needs scalar loads from global memory");
@@ -55,11 +55,11 @@ struct ThreadAxis {
   }
   __device__ constexpr bool checks_bounds() const { return !STAGED || axis.tiles == 1; }
   __device__ constexpr bool is_padding(int offset) const {
-    return checks_bounds() && is_regular() && (offset + last_base() < 0 || offset >= axis.size);
+    return !axis.varies && checks_bounds() && is_regular() && (offset + last_base() < 0 || offset >= axis.size);
   }
-  INLINE bool exists(int base, int offset) const {
-    const bool is_safe = is_regular() && offset >= 0 && offset + last_base() < axis.size;
-    return !checks_bounds() || is_safe || u32(base + offset) < axis.size;
+  INLINE bool exists(int base, int offset, int size) const {
+    const bool is_safe = !axis.varies && is_regular() && offset >= 0 && offset + last_base() < axis.size;
+    return !checks_bounds() || is_safe || u32(base + offset) < size;
   }
 };
 
@@ -97,13 +97,13 @@ template <int RUN> INLINE void load_vector(float (*to)[VECTOR], bool exists, con
 template <class Product>
 INLINE void for_each_product(const In* source, const Start& output, int t, int top, int left, Product product) {
   constexpr ThreadAxis d{D, 1, 1}, h{H, ROWS, CHUNK_H}, w{W, COLUMNS, CHUNK_W};
-  constexpr Strides strides = SOURCE_STRIDES;
+  SHAPE_CONSTANT Strides strides = SOURCE_STRIDES;
   constexpr int FIRST = floor_div(w.first(), SOURCE_RUN) * SOURCE_RUN, RUNS = (w.last() - FIRST) / SOURCE_RUN + 1;
   Place base{};
   if (!d.base(output.at[2], t, base.at[0]) || !h.base(output.at[3], top, base.at[1]) ||
       !w.base(output.at[4], left, base.at[2]))
     return;
-  if (!d.exists(base.at[0], d.first())) return;
+  if (!d.exists(base.at[0], d.first(), D_SIZE)) return;
   source += strides.of(base) + d.first() * strides.axis[0];
 #pragma unroll
   for (int y = h.first(); y <= h.last(); y++) {
@@ -111,8 +111,8 @@ INLINE void for_each_product(const In* source, const Start& output, int t, int t
     float line[RUNS * SOURCE_RUN][VECTOR];
 #pragma unroll
     for (int x = FIRST; x <= w.last(); x += SOURCE_RUN)
-      load_vector<SOURCE_RUN>(line + x - FIRST, h.exists(base.at[1], y) && w.exists(base.at[2], x), source,
-                              y * strides.axis[1] + x * strides.axis[2]);
+      load_vector<SOURCE_RUN>(line + x - FIRST, h.exists(base.at[1], y, H_SIZE) && w.exists(base.at[2], x, W_SIZE),
+                              source, y * strides.axis[1] + x * strides.axis[2]);
 #pragma unroll
     for (int row = 0; row < ROWS; row++) {
       const int reach = y * H.divisor - h.position(row, 0), r = reach / H.dilation;

@@ -7,7 +7,19 @@ from math import ceil, prod
 from pathlib import Path
 from typing import Annotated, Self
 
-from convprof.kernel import ROLES, Operands, Problem, Tensor, types_header
+from convprof.kernel import (
+    DYNAMIC_FIELDS,
+    ROLES,
+    Operands,
+    Problem,
+    Tensor,
+    is_fixed,
+    maximum,
+    minimum,
+    most,
+    types_header,
+    typical,
+)
 
 from ..shared.hardware import Hardware
 from ..shared.planning import Arguments, DeviceFunction, Family, Plan
@@ -15,7 +27,7 @@ from ..shared.split_k import Reducer, Reduction
 from ..shared.structs import I64, Pointer, Struct, constants
 
 DEVICE = "cuda"
-FEATURES = ("epilogue", "view", "filter_scale")
+FEATURES = ("epilogue", "view", "filter_scale", "scalars", "dynamic")
 DETERMINISTIC = True
 PRIORITY = -1
 ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
@@ -81,6 +93,7 @@ class DirectPlan(Plan):
     structs = (Shape, Pointers, Reduction)
     threads = 256
     starts_early = False
+    dynamic_fields = DYNAMIC_FIELDS
 
     @classmethod
     def candidates(cls, problem: Problem, hardware: Hardware) -> list[Self]:
@@ -100,7 +113,7 @@ class DirectPlan(Plan):
 
     @property
     def function(self) -> str:
-        return "tiled" if self._columns >= _FEWEST_TILED_COLUMNS else "single"
+        return "tiled" if typical(self._columns) >= _FEWEST_TILED_COLUMNS else "single"
 
     @cached_property
     def _blocks(self) -> int:
@@ -112,12 +125,14 @@ class DirectPlan(Plan):
     @cached_property
     def _steps_per_split(self) -> int:
         terms = self.problem.terms
-        splits = max(1, min(_BLOCKS_PER_SM * self.hardware.sm_count // self._blocks, terms // _FEWEST_STEPS_TO_SPLIT))
-        return ceil(terms / splits / _DEPTH) * _DEPTH
+        splits = minimum(_BLOCKS_PER_SM * self.hardware.sm_count // self._blocks, terms // _FEWEST_STEPS_TO_SPLIT)
+        return ceil(terms / (maximum(1, splits) * _DEPTH if typical(splits) > 1 else _DEPTH)) * _DEPTH
 
     @property
     def grid(self) -> tuple[int, int]:
-        return self._blocks, ceil(self.problem.terms / self._steps_per_split)
+        """Either every shape of a dynamic problem is split, or none is."""
+        splits = ceil(self.problem.terms / self._steps_per_split)
+        return self._blocks, splits if is_fixed(splits) else maximum(2, splits) if typical(splits) > 1 else 1
 
     @property
     def after(self) -> Sequence[DeviceFunction]:
@@ -128,10 +143,13 @@ class DirectPlan(Plan):
         problem = self.problem
         axes = zip(problem.size, problem.pad, problem.span, strict=True)
         reach = (size + sum(map(abs, pad)) + span for size, pad, span in axes)
-        largest_index = max(*(problem.shape(tensor)[0] * problem.strides(tensor)[0] for tensor in "xwy"), *reach)
+        largest_index = maximum(*(problem.shape(tensor)[0] * problem.strides(tensor)[0] for tensor in "xwy"), *reach)
         values = {"tile": _TILE, "depth": _DEPTH, "threads": self.threads}
-        values |= {"wgrad": problem.op == "wgrad", "divides": problem.op == "dgrad" and max(problem.stride) > 1}
-        macros = {"INDEX": "int" if largest_index < 2**30 else "i64"}
+        values |= {
+            "wgrad": problem.op == "wgrad",
+            "divides": problem.op == "dgrad" and max(map(most, problem.stride)) > 1,
+        }
+        macros = {"INDEX": "int" if most(largest_index) < 2**30 else "i64"}
         return {"constants.cuh": constants(values, macros), **types_header(problem)}
 
     def arguments(self, operands: Operands) -> Arguments:
@@ -168,6 +186,10 @@ class _Reducer(Reducer):
 
     source, structs = DirectPlan.source, DirectPlan.structs
     function = "reduce"
+
+    @property
+    def scalars(self) -> int:
+        return self.plan.scalars
 
     def headers(self) -> dict[str, str]:
         return self.plan.headers()

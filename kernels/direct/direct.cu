@@ -71,7 +71,13 @@ __device__ Output output_at(const Shape& shape, Index index) {
   return {index / columns / groups, index / columns % groups, index % columns};
 }
 
-__device__ void store(const Shape& shape, const Pointers& pointers, Output at, Sum sum) {
+#if USES_SCALARS
+#define STORES INLINE
+#else
+#define STORES __device__
+#endif
+
+STORES void store(const Shape& shape, const Pointers& pointers, Output at, Sum sum) {
   const Index within_row = at.group * Index(shape.out_group) + at.column * Index(shape.out_column);
   const Index channel = at.group * Index(shape.columns) + at.column;
   Math bias = 0, residual = 0;
@@ -82,7 +88,7 @@ __device__ void store(const Shape& shape, const Pointers& pointers, Output at, S
   moved(pointers.out, pointers.out_offset)[locate_row(shape, at.row).offset + within_row] = finish(sum, bias, residual);
 }
 
-__device__ void store_result_or_partial(const Shape& shape, const Pointers& pointers, Output at, Sum sum) {
+STORES void store_result_or_partial(const Shape& shape, const Pointers& pointers, Output at, Sum sum) {
   if (gridDim.y == 1) return store(shape, pointers, at, sum);
   pointers.partials[blockIdx.y * output_count(shape) + (at.row * shape.groups + at.group) * shape.columns + at.column] =
       sum;
@@ -97,7 +103,8 @@ constexpr int EACH = 4, SIDE = TILE / EACH;  // the threads form a square of SID
 static_assert(TILE % EACH == 0 && SIDE * SIDE == THREADS, "threads must cover the tile once");
 static_assert(DEPTH == SIDE, "each column of threads loads one step");
 
-extern "C" __global__ void __launch_bounds__(THREADS) tiled(const Shape shape, const Pointers pointers) {
+#if BUILDS(tiled)
+extern "C" __global__ void __launch_bounds__(THREADS) tiled(GIVEN const Shape shape, const Pointers pointers) {
   struct alignas(EACH * sizeof(Sum)) Run { Sum value[EACH]; };
   __shared__ Run left[DEPTH][SIDE + 1], right[DEPTH][SIDE + 1];
 
@@ -147,8 +154,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) tiled(const Shape shape, c
     if (at.row < rows && at.column < columns) store_result_or_partial(shape, pointers, at, acc[i / EACH][i % EACH]);
   }
 }
+#endif
 
-extern "C" __global__ void __launch_bounds__(THREADS) single(const Shape shape, const Pointers pointers) {
+#if BUILDS(single)
+extern "C" __global__ void __launch_bounds__(THREADS) single(GIVEN const Shape shape, const Pointers pointers) {
   const i64 index = blockIdx.x * i64(THREADS) + threadIdx.x;
   if (index >= output_count(shape)) return;
   const Output at = output_at(shape, index);
@@ -163,10 +172,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) single(const Shape shape, 
   }
   store_result_or_partial(shape, pointers, at, sum);
 }
+#endif
 
+#if BUILDS(reduce)
 extern "C" __global__ void __launch_bounds__(REDUCER_THREADS)
-    reduce(const Reduction reduction, const Shape shape, const Pointers pointers) {
+    reduce(GIVEN const Reduction reduction, const Shape shape, const Pointers pointers) {
   const auto splits_at = [&](i64) { return int(ceil_div(shape.steps.count, shape.steps_per_split)); };
   reduce_split_k<1>(reduction, splits_at,
                     [&](i64 index, const Sum* total) { store(shape, pointers, output_at(shape, index), *total); });
 }
+#endif

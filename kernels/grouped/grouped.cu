@@ -129,8 +129,9 @@ INLINE void multiply_tile(Sum (&acc)[STRIP][COLUMNS / 2], u32 window, const Pair
   }
 }
 
+#if BUILDS(grouped_gather)
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    grouped_gather(const __grid_constant__ Pointers pointers) {
+    grouped_gather(GIVEN const __grid_constant__ Pointers pointers) {
   extern __shared__ __align__(128) char smem[];
   constexpr GemmShape p = GEMM;
   const int slab = blockIdx.x % SLABS, phase = blockIdx.x / SLABS % p.phases, split = blockIdx.x / SLABS / p.phases;
@@ -175,3 +176,4 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
                             reinterpret_cast<Sum(&)[1][COLUMNS / 2]>(acc[height]));
   }
 }
+#endif

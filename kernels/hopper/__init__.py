@@ -1,4 +1,4 @@
-"""Dense convolutions on Hopper's TMA and wgmma, with the shape compiled in."""
+"""Dense convolutions on Hopper's TMA and wgmma."""
 
 from convprof.kernel import ELEMENTS, Problem, Target
 
@@ -13,7 +13,7 @@ from .wgrad_plan import WgradPlan
 from .winograd import WinogradPlan
 
 DEVICE = "cuda"
-FEATURES = ("epilogue", "view", "filter_scale")
+FEATURES = ("epilogue", "view", "filter_scale", "scalars", "dynamic")
 DETERMINISTIC = True
 PRIORITY = 1
 QUICK_CONFIGS = 6
@@ -32,9 +32,14 @@ def _refusal(problem: Problem, target: Target) -> str | None:
         return f"needs an sm_90a GPU (got {target.arch})"
     if problem.op == "wgrad" and ELEMENTS[problem.dtype].bytes == 1:
         return "needs inputs of 16 bits or more for wgrad; mma takes this problem"
+    if problem.groups == 1:
+        return None
+    if "channels" in problem.dynamic:
+        return "takes dynamic channels only without groups; mma takes this problem"
     has_planes = not problem.channels_last and problem.dtype in PLANES_DTYPES and problem.c > problem.groups
+    has_planes &= not problem.dynamic
     fewest = _FEWEST_PLANES_IN_A_GROUP if has_planes else _FEWEST_CHANNELS_IN_A_GROUP
-    if problem.groups > 1 and max(problem.c, problem.k) < fewest * problem.groups:
+    if max(problem.c, problem.k) < fewest * problem.groups:
         return f"needs {fewest} channels in a group; grouped or mma takes this problem"
     return None
 

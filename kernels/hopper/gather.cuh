@@ -84,11 +84,11 @@ template <int ROWS, int BYTES, int LOADED, bool ALONG_ROW> struct Gathered {
 
 // A box of the source: ROWS rows, and the halo that the taps of the innermost axis need after them.
 template <int ROWS> struct GatheredBox {
-  Gathered<ROWS, ROW_BYTES, X_GATHER.loaded, X_GATHER.along_row> rows;
-  Gathered<BOX_ROWS - ROWS, ROW_BYTES, X_GATHER.loaded, X_GATHER.along_row> halo;
+  Gathered<ROWS, ROW_BYTES, X_LOADED, X_ALONG_ROW> rows;
+  Gathered<BOX_ROWS - ROWS, ROW_BYTES, X_LOADED, X_ALONG_ROW> halo;
 
   INLINE void load(const In* x, int group, int top, const Place& tap, int chunk) {
-    constexpr Gather g = X_GATHER;
+    SHAPE_CONSTANT Gather g = X_GATHER;
     x += group * g.channels.value * g.strides.channel;
     rows.load(g, x, top, tap, chunk * CHUNK), halo.load(g, x, top + ROWS, tap, chunk * CHUNK);
   }

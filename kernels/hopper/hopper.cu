@@ -24,13 +24,13 @@ static_assert(BAND_COLUMNS % 8 == 0 && BAND_COLUMNS <= 256, "wgmma takes a multi
 static_assert((BANDS + PROMOTES) * BAND_COLUMNS / 2 < REGISTERS, "the accumulators do not fit in registers");
 static_assert(SLICES * 32 <= ROW_BYTES, "a step's wgmma instructions would read past the row");
 static_assert(RESIDENT || X_BYTES + INNER_TAPS * W_BYTES <= STAGE_BYTES, "the filters overflow their stage");
-static_assert(!RESIDENT || GRID % (TILES_N * GEMM.groups) == 0, "a block would leave its resident filters' columns");
+SHAPE_ASSERT(!RESIDENT || GRID % (TILES_N * GEMM.groups) == 0, "a block would leave its resident filters' columns");
 static_assert(!PINGPONG || (CONSUMERS == 2 && SPLIT == 1), "ping-pong takes two consumers and whole tiles");
-static_assert(SPLIT == 1 || (SPLIT <= 8 && GRID == TILES * SPLIT && PHASES == 1),
-              "a cluster has up to 8 blocks and one work item");
+SHAPE_ASSERT(SPLIT == 1 || (SPLIT <= 8 && GRID == TILES * SPLIT && PHASES == 1),
+             "a cluster has up to 8 blocks and one work item");
 static_assert(!PLANAR || (sizeof(In) == 2 && INNER_TAPS == 1), "a transposed operand has 16-bit elements and one tap");
-static_assert(!SWAPPED || !(PLANAR || GATHERS || INNER_TAPS > 1 || PHASES > 1 || SPLIT > 1),
-              "only plain operands can be swapped");
+SHAPE_ASSERT(!SWAPPED || !(PLANAR || GATHERS || INNER_TAPS > 1 || PHASES > 1 || SPLIT > 1),
+             "only plain operands can be swapped");
 static_assert(!GATHERS || !(PLANAR || DYNAMIC || PREFETCHES), "these need TMA to load the source");
 static_assert(!GATHERS || TEAM == 256 || !PINGPONG || PROMOTES || STAGES % 2 == 0,
               "stages are released out of order here, so two teams that shared one could mistake its parity");
@@ -143,7 +143,7 @@ INLINE void multiply_band(const GemmShape& p, Sum (&acc)[BAND_COLUMNS / 2], u64 
 INLINE void mainloop(const GemmShape& p, Shared shared, Role me, int item, int steps, int steps_before,
                      PipelineState state, Accumulators& acc) {
   constexpr int BAND_STEP = 64 * ROW_BYTES / 16;
-  if (PROMOTES || (PHASES > 1 && steps == 0)) {
+  if (PROMOTES || ((PHASES > 1 || (DYNAMIC_SHAPES && SPLIT > 1)) && steps == 0)) {
 #pragma unroll
     for (int i = 0; i < BANDS * BAND_COLUMNS / 2; i++) acc[i / (BAND_COLUMNS / 2)][i % (BAND_COLUMNS / 2)] = 0;
   }
@@ -202,9 +202,9 @@ INLINE void consume(const GemmShape& p, Shared shared, const TensorMap* y, const
 }
 
 extern "C" __global__ void __launch_bounds__(WARPGROUPS * 128, 1)
-    CLUSTER_DIMS KERNEL(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
+    CLUSTER_DIMS KERNEL(GIVEN const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap w,
                         const __grid_constant__ TensorMap y, const __grid_constant__ Pointers pointers) {
-  constexpr GemmShape p = GEMM;
+  SHAPE_CONSTANT GemmShape p = GEMM;
   const Role me = my_role();
   if (STORE == BY_TMA && threadIdx.x == 64) prefetch(&y);
   if (X_MOVES && threadIdx.x == 0) prefetch_word(pointers.x_offset);  // the first TMA load waits for it

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import ceil, prod
 
-from convprof.kernel import ELEMENTS, Problem
+from convprof.kernel import ELEMENTS, Problem, always_equal, maximum, minimum
 
 from ..shared.gemm import Gemm, round_up
 from .tensor_maps import fits_im2col
@@ -67,18 +67,20 @@ def gemm_of(problem: Problem, mode: LoadMode) -> Gemm:
 
 def _takes_device_offset(gemm: Gemm, mode: LoadMode) -> bool:
     """An im2col tensor map with a device offset cannot cut off a tail of channels."""
-    return gemm.is_pointwise or gemm.source.width * ELEMENTS[gemm.dtype].bytes % mode.row_bytes == 0
+    return gemm.is_pointwise or always_equal(gemm.source.width * ELEMENTS[gemm.dtype].bytes % mode.row_bytes, 0)
 
 
 def _padded_row(gemm: Gemm) -> int:
     """The length of an image row with its padding, whose smaller side it shares with the next row."""
     axis = gemm.axes[2]
     before, after = -axis.origin, axis.rows + axis.reach + axis.origin - axis.size
-    return axis.rows + axis.reach - max(0, min(before, after, axis.reach))
+    return axis.rows + axis.reach - maximum(0, minimum(before, after, axis.reach))
 
 
 def _is_planar(gemm: Gemm) -> bool:
     problem, plane = gemm.problem, prod(gemm.problem.size)
+    if set(problem.dynamic) - {"n"}:
+        return False
     is_plain = gemm.phases == 1 and all(axis.is_plain for axis in gemm.window) and not gemm.fold
     if problem.channels_last or problem.op == "wgrad" or problem.groups > 1 or problem.view or not is_plain:
         return False
@@ -125,9 +127,13 @@ def _load_modes(problem: Problem, gather: bool) -> list[LoadMode]:
     return found
 
 
-def _is_usable(gemm: Gemm) -> bool:
+def can_load(gemm: Gemm) -> bool:
     fits = gemm.is_gathered or gemm.is_pointwise or gemm.is_planar or fits_im2col(gemm.axes[-gemm.problem.rank :])
-    return fits and not gemm.unmet_limit() and not gemm.has_oversized_copy
+    return fits and not gemm.unmet_limit()
+
+
+def _is_usable(gemm: Gemm) -> bool:
+    return can_load(gemm) and not gemm.has_oversized_copy
 
 
 def _modes_like(problem: Problem, mode: LoadMode) -> Iterator[LoadMode]:

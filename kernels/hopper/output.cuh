@@ -11,15 +11,15 @@ constexpr int OPERAND_BYTES = STAGES * STAGE_BYTES + RESIDENT * TILE_STEPS * INN
 constexpr int STAGING_BYTES =
     SPLIT > 1 ? ceil_div(BANDS * TILE_N / 8, SPLIT) * SPLIT * CONSUMERS * 128 * 16 : CONSUMERS * 4 * SLOTS * SLOT_BYTES;
 
-static_assert(STAGING_AT >= OPERAND_BYTES || (STAGING_AT == 0 && SLOTS > 0 && TILES == GRID && PHASES == 1),
-              "only a block with one work item may stage its output over the operands");
+SHAPE_ASSERT(STAGING_AT >= OPERAND_BYTES || (STAGING_AT == 0 && SLOTS > 0 && TILES == GRID && PHASES == 1),
+             "only a block with one work item may stage its output over the operands");
 static_assert(OPERAND_BYTES <= BARRIERS_AT && STAGING_AT + STAGING_BYTES <= BARRIERS_AT,
               "a buffer overlaps the barriers");
 static_assert(STORE == DIRECTLY || (SLOTS > 0 && STAGING_AT % 1024 == 0), "a staged store needs an aligned slot");
 static_assert(STORE != BY_COLUMNS || SLOT_COLUMNS * COLUMN_PITCH<64> <= 4 * SLOTS * SLOT_BYTES,
               "a transposed band overflows its warpgroup's slots");
-static_assert(STORE != BY_TMA || TILE_N % SLOT_COLUMNS == 0 || TILES_N * GEMM.groups == 1,
-              "a TMA store would overwrite the next tile's columns");
+SHAPE_ASSERT(STORE != BY_TMA || TILE_N % SLOT_COLUMNS == 0 || TILES_N * GEMM.groups == 1,
+             "a TMA store would overwrite the next tile's columns");
 
 INLINE void store_directly(const TileDestination& to, Role me, const Accumulators& acc) {
 #pragma unroll

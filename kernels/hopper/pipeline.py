@@ -14,7 +14,7 @@ from ..shared.hardware import HopperCosts
 from ..shared.packing import GemmPlan
 from ..shared.structs import constants
 from .gather import Gather
-from .load_modes import LoadMode, gemm_of
+from .load_modes import LoadMode, can_load, gemm_of
 
 MOST_STAGES = 12
 SWIZZLE_BYTES = 1024
@@ -41,6 +41,15 @@ class PipelinePlan(GemmPlan):
     @classmethod
     def serves(cls, problem: Problem, config: Config) -> bool:
         return super().serves(problem, config) and bool(config.get("planes")) == cls.copies_lines
+
+    def takes_range(self) -> bool:
+        fixes_taps = self.mode.reuse or self.mode.block > 1
+        if fixes_taps and self._varies("filter", "stride"):
+            return False
+        return self.stages >= self.fewest_stages and can_load(self.gemm)
+
+    def _varies(self, *fields: str) -> bool:
+        return any(each in self.problem.dynamic for each in fields)
 
     @property
     def producers(self) -> int:
@@ -146,6 +155,7 @@ class PipelinePlan(GemmPlan):
         values = values | dict(zip(("producer_registers", "consumer_registers"), self.registers, strict=True))
         values |= {"consumers": self.consumers, "row_bytes": self.mode.row_bytes, "rank": self.problem.rank}
         values |= {"pointwise": gemm.is_pointwise, "gathers": self.mode.gather, "operand_parts": gemm.parts}
+        values |= {"x_loaded": self.x_gather.loaded, "x_along_row": self.x_gather.along_row}
         values["planes"] = self.mode.planes
         values |= self.values_of("shared_bytes", "chunks", "inner_taps", "barriers_at", "team", "promotes", "cluster")
         macros = macros | {"KERNEL": self.function, "GEMM": gemm.shape.constant(), "Fed": gemm.dtype}

@@ -9,7 +9,7 @@ from math import ceil, inf, prod
 from pathlib import Path
 from typing import Annotated, ClassVar, Self
 
-from convprof.kernel import ELEMENTS, Operands, Problem
+from convprof.kernel import DYNAMIC_FIELDS, ELEMENTS, Operands, Problem, always_equal, minimum, most, typical
 
 from ..shared import wgmma
 from ..shared.gemm import round_up
@@ -65,6 +65,7 @@ class ForwardPlan(PipelinePlan):
     ops = ("fprop", "dgrad")
     source = Path(__file__).with_name("hopper.cu")
     structs: ClassVar[Sequence[type[Struct]]] = (Gather, Pointers)
+    dynamic_fields: ClassVar[Sequence[str]] = DYNAMIC_FIELDS
 
     @classmethod
     def load_modes(cls, problem: Problem) -> list[LoadMode]:
@@ -114,6 +115,13 @@ class ForwardPlan(PipelinePlan):
         if self.pingpong:
             return self.work_items > 1
         return self.grid >= sms // 8
+
+    def takes_range(self) -> bool:
+        walk = ("stride", "pad") if self.problem.op == "dgrad" else ()  # which decide its taps and phases
+        if self.resident and (self._varies("channels", "filter", *walk) or self.chunks != self.usual.chunks):
+            return False
+        has_one_phase = always_equal(self.phases, 1) and not (walk and self._varies("stride"))
+        return (has_one_phase or not (self.split > 1 or self.dynamic)) and self.fits_registers and super().takes_range()
 
     @staticmethod
     def least_clocks(problem: Problem, hardware: Hardware) -> float:
@@ -176,16 +184,19 @@ class ForwardPlan(PipelinePlan):
 
     @cached_property
     def steps(self) -> int:
-        return sum(self.steps_by_phase)
+        """Of one tile, at the typical shape."""
+        return sum(self.usual.steps_by_phase)
 
     @property
     def slices(self) -> int:
         """The number of wgmma instructions, of 32 bytes each, along a row."""
-        return ceil(min(self.width_bytes, self.mode.row_bytes) / 32)
+        return ceil(min(most(self.width_bytes), self.mode.row_bytes) / 32)
 
     @property
     def promotes(self) -> bool:
-        return super().promotes or (self.problem.dtype.startswith("fp8") and self.problem.terms > _MOST_FP8_TERMS)
+        if not self.problem.dtype.startswith("fp8"):
+            return super().promotes
+        return self._varies("channels", "filter") or self.problem.terms > _MOST_FP8_TERMS
 
     @cached_property
     def team(self) -> int:
@@ -224,15 +235,15 @@ class ForwardPlan(PipelinePlan):
         if self.split > 1:
             return self.tiles * self.split
         multiple = self.tiles_across if self.resident else 1
-        return min(self.tiles, max(1, self.hardware.sm_count // multiple) * multiple)
+        return minimum(self.tiles, max(1, self.hardware.sm_count // multiple) * multiple)
 
     @cached_property
     def rounds(self) -> int:
-        return ceil(self.tiles / self.grid)
+        return ceil(typical(self.tiles) / typical(self.grid))
 
     @property
     def work_items(self) -> int:
-        return self.rounds * self.phases
+        return self.rounds * typical(self.phases)
 
     @property
     def counters(self) -> int:
@@ -241,7 +252,8 @@ class ForwardPlan(PipelinePlan):
     @property
     def static_items(self) -> int:
         """The work items that are assigned statically, so that the pipeline fills without waiting for an atomic."""
-        return min(self.tiles // self.grid, ceil(self.stages / self.steps) + 2)
+        rounds = typical(self.tiles) // typical(self.grid)
+        return min(max(rounds, 2 * self.dynamic), ceil(self.stages / self.steps) + 2)
 
     @property
     def prefetches(self) -> bool:
@@ -269,7 +281,7 @@ class ForwardPlan(PipelinePlan):
         # TMA clips a store only at the last channel of the tensor.
         is_whole = tile_n % self.slot_columns == 0 and (self.problem.groups == 1 or gemm.columns % tile_n == 0)
         is_matrix = gemm.out_is_dense and gemm.run * size == 16
-        return Store.BY_TMA if is_matrix and (is_whole or self.tiles_across == 1) else Store.BY_ROWS
+        return Store.BY_TMA if is_matrix and (is_whole or always_equal(self.tiles_across, 1)) else Store.BY_ROWS
 
     @property
     def box_rows(self) -> int:
@@ -294,7 +306,9 @@ class ForwardPlan(PipelinePlan):
         room = self.buffer_bytes - self._resident_bytes - staging_bytes
         # Three tiles ahead is enough; short mainloops gain more from slots for their output.
         ahead = max(4, 3 * steps) * 128 // self.mode.row_bytes
-        stages = min(MOST_STAGES, room // self.stage_bytes, steps * self.rounds, ahead)
+        stages = min(
+            MOST_STAGES, room // self.stage_bytes, ahead if self.problem.dynamic else steps * self.rounds, ahead
+        )
         needs_even = self.mode.gather and self.team == 128 and self.pingpong and not self.promotes  # see hopper.cu
         return stages - stages % 2 * needs_even
 
@@ -335,7 +349,7 @@ class ForwardPlan(PipelinePlan):
 
     @property
     def _staging_reuses_stages(self) -> bool:
-        return self.store is not Store.DIRECTLY and self.work_items == 1
+        return self.store is not Store.DIRECTLY and self.work_items == 1 and not self.problem.dynamic
 
     def _staging_bytes(self, slots: int) -> int:
         if self.split > 1:
@@ -346,7 +360,8 @@ class ForwardPlan(PipelinePlan):
     def values(self) -> dict[str, int]:
         problem, gemm = self.problem, self.gemm
         values = self.values_of("phases", "slices", "tiles", "grid", "store", "box_rows", "x_bytes")
-        values |= self.values_of("stage_bytes", "stages", "slots", "staging_at", "static_items", "prefetches")
+        values |= self.values_of("stage_bytes", "stages", "slots", "staging_at", "static_items")
+        values["prefetches"] = self.usual.prefetches
         values |= {"counters": self.counters, "queue_at": self.barriers_at + BARRIERS_BYTES}
         values |= self.values_of("tile_m", "tile_n", "consumers", "pingpong", "resident", "split", "dynamic")
         values |= {"tiles_n": self.tiles_across // problem.groups, "planar": gemm.is_planar, "tile_steps": self.steps}

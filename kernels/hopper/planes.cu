@@ -164,7 +164,7 @@ INLINE void consume(const GemmShape& p, Shared shared, const Pointers& pointers,
 }
 
 extern "C" __global__ void __launch_bounds__(WARPGROUPS * 128, 1)
-    KERNEL(const __grid_constant__ TensorMap w, const __grid_constant__ Pointers pointers) {
+    KERNEL(GIVEN const __grid_constant__ TensorMap w, const __grid_constant__ Pointers pointers) {
   constexpr GemmShape p = GEMM;
   const Role me = my_role();
   const Shared shared = start_pipeline(TILE_CONSUMERS, 128 + 1, nullptr, &w);

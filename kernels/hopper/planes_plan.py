@@ -28,6 +28,7 @@ _STAGED_BYTES = 8192  # of a consumer at a time
 
 @dataclass(frozen=True)
 class PlanesPlan(LinesPlan, ForwardPlan):
+    dynamic_fields = ()
     source = Path(__file__).with_name("planes.cu")
     structs = (Lines, Pointers)
 

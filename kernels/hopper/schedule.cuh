@@ -18,11 +18,10 @@ INLINE int cluster_rank() { return blockIdx.x % SPLIT; }
 
 // With DYNAMIC, a producer warp fetches the tile of each work item after the first STATIC_ITEMS, and passes it to the
 // other warps through a circular queue in shared memory. Each slot has an mbarrier, whose phase is the lap.
-using Scheduler = TileScheduler<GRID, STATIC_ITEMS, COUNTERS>;
+using Scheduler = TileScheduler<STATIC_ITEMS, COUNTERS>;
 constexpr int QUEUE_SLOTS = 32, FETCH_AHEAD = 2;
-static_assert(!DYNAMIC || (FETCH_AHEAD <= STATIC_ITEMS && STATIC_ITEMS * GRID <= TILES),
-              "the first tiles must be static");
-static_assert(!DYNAMIC || (PHASES == 1 && SPLIT == 1), "the dynamic tile scheduler hands out whole tiles");
+static_assert(!DYNAMIC || FETCH_AHEAD <= STATIC_ITEMS, "the first tiles must be static");
+SHAPE_ASSERT(!DYNAMIC || (PHASES == 1 && SPLIT == 1), "the dynamic tile scheduler hands out whole tiles");
 static_assert(STAGES + FETCH_AHEAD + CONSUMERS < QUEUE_SLOTS, "the producer could overwrite a slot that is unread");
 static_assert(BARRIERS_AT + 16 * STAGES <= QUEUE_AT && QUEUE_AT + 12 * QUEUE_SLOTS <= ALIGNED_BYTES,
               "the queue must lie between the barriers and the end of shared memory");

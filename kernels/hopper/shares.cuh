@@ -6,8 +6,8 @@
 #include "pipeline.cuh"
 #include "../shared/parts.cuh"
 
-static_assert(!PAIRED || (PARTS.blocks.value % PARTS.tiles.value == 0 && PARTS.steps.value >= 2 * PARTS.most),
-              "each block of a pair must have steps, and only of one tile");
+SHAPE_ASSERT(!PAIRED || (PARTS.blocks.value % PARTS.tiles.value == 0 && PARTS.steps.value >= 2 * PARTS.most),
+             "each block of a pair must have steps, and only of one tile");
 
 // A block's steps of the tile that is `down` the filters and `across` the columns of a group's result.
 struct Share {

@@ -6,7 +6,7 @@ from functools import cached_property
 from math import ceil
 from typing import Self
 
-from convprof.kernel import ELEMENTS, Config, Problem
+from convprof.kernel import ELEMENTS, Config, Problem, typical
 
 from ..shared.gemm import round_up
 from ..shared.hardware import Hardware
@@ -57,10 +57,13 @@ class SwappedPlan(ForwardPlan):
 
     @property
     def _is_possible(self) -> bool:
-        is_new = self.tile_m in _PIXELS and self.tile_m % 64 and self.tile_n < self.columns + 64
+        is_new = self.tile_m in _PIXELS and self.tile_m % 64 and self.tile_n < typical(self.columns) + 64
         is_matrix = self.problem.channels_last and self.gemm.out_is_dense and self.gemm.run == 8
         is_plain = not (self.mode.gather or self.promotes)
         return bool(is_new and is_matrix and is_plain) and (self.tile_m <= _MOST_CROWDED_PIXELS or not self.is_crowded)
+
+    def takes_range(self) -> bool:
+        return self._is_possible and super().takes_range()
 
     @property
     def variants(self) -> Sequence[Self]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
-from convprof.kernel import ELEMENTS, Tensor, TensorMapLayout, Unsupported, tensor_map
+from convprof.kernel import ELEMENTS, Tensor, TensorMapLayout, Unsupported, exceeds, tensor_map
 
 from ..shared.gemm import LARGEST_TMA_STRIDE, Axis, Gemm
 
@@ -16,8 +16,11 @@ _BITS = {1: 16, 2: 8, 3: 5}  # that TMA has for a corner and for a tap's offset,
 
 def fits_im2col(axes: Sequence[Axis]) -> bool:
     half = 2 ** (_BITS[len(axes)] - 1)
-    corners_fit = all(-half <= corner < half for corners in _corners(axes) for corner in corners)
-    return corners_fit and all(axis.reach < 2 * half and axis.stride <= LARGEST_TMA_STRIDE for axis in axes)
+    limits = [
+        pair for corners in _corners(axes) for corner in corners for pair in ((-half, corner), (corner, half - 1))
+    ]
+    limits += [pair for axis in axes for pair in ((axis.reach, 2 * half - 1), (axis.stride, LARGEST_TMA_STRIDE))]
+    return not any(exceeds(*pair) for pair in limits)
 
 
 def _corners(axes: Sequence[Axis]) -> _Corners:

@@ -58,14 +58,14 @@ INLINE void produce(const GemmShape& p, const Parts& parts, Shared shared, const
 }
 
 INLINE void gather(const GemmShape& p, const Parts& parts, Shared shared, const Pointers& pointers, Role me) {
-  constexpr Gather g = DY_GATHER;
+  SHAPE_CONSTANT Gather g = DY_GATHER;
   const In *x = moved(pointers.x, pointers.x_offset), *dy = moved(pointers.dy, pointers.dy_offset);
   PipelineState state{0, 1};
   for_each_share(parts, [&](const Share& share) {
 #pragma unroll 1
     for (int step = 0; step < share.steps.count; step++, state.advance()) {
       const int row = (share.steps.first + step) * DEPTH;
-      Gathered<DEPTH, 128, g.loaded, g.along_row> dy_boxes[DY_BOXES];
+      Gathered<DEPTH, 128, DY_LOADED, DY_ALONG_ROW> dy_boxes[DY_BOXES];
       GatheredBox<DEPTH> x_boxes[BOXES];
 #pragma unroll
       for (int i = 0; i < DY_BOXES; i++)
@@ -154,10 +154,10 @@ INLINE void consume(const GemmShape& p, const Parts& parts, Shared shared, const
 }
 
 extern "C" __global__ void __launch_bounds__(WARPGROUPS * 128, 1)
-    CLUSTER_DIMS KERNEL(const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap dy,
+    CLUSTER_DIMS KERNEL(GIVEN const __grid_constant__ TensorMap x, const __grid_constant__ TensorMap dy,
                         const Pointers pointers) {
-  constexpr GemmShape p = GEMM;
-  constexpr Parts parts = PARTS;
+  SHAPE_CONSTANT GemmShape p = GEMM;
+  SHAPE_CONSTANT Parts parts = PARTS;
   const Role me = my_role();
   const Shared shared =
       GATHERS ? start_pipeline(CONSUMERS, TEAM / 32, nullptr, nullptr) : start_pipeline(CONSUMERS, 1, &x, &dy);

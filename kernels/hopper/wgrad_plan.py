@@ -8,7 +8,7 @@ from math import ceil, prod
 from pathlib import Path
 from typing import Annotated, Self
 
-from convprof.kernel import Operands, Problem
+from convprof.kernel import DYNAMIC_FIELDS, Operands, Problem, is_fixed, maximum, minimum, typical
 
 from ..shared import wgmma
 from ..shared.gemm import Axis, round_up
@@ -71,7 +71,11 @@ class SplitPlan(PipelinePlan):
     def _blocks(self, tiles: tuple[int, int], steps: int) -> int:
         """For so many tiles down and across each group's result."""
         count = self.problem.groups * prod(tiles)
-        return min(count * self.split or self.hardware.sm_count, count * steps)
+        if not self.split:
+            return minimum(self.hardware.sm_count, count * steps)
+        # More channels make more tiles, which need a smaller split, and would need too large a workspace with this one.
+        split = self.split if is_fixed(count) else minimum(self.split, maximum(1, self.hardware.sm_count // count))
+        return count * minimum(split, steps)
 
     @property
     def after(self) -> Sequence[DeviceFunction]:
@@ -95,7 +99,7 @@ class SplitPlan(PipelinePlan):
 
     def headers_with(self, values: dict[str, int], macros: dict[str, object], wgmma: str) -> dict[str, str]:
         values = values | self.values_of("depth", "box_rows", "x_bytes", "stage_bytes", "stages", "tile_m", "paired")
-        values["down_first"] = self.problem.c > self.problem.k
+        values["down_first"] = typical(self.problem.c) > typical(self.problem.k)
         return super().headers_with(values, macros | {"PARTS": self.parts.constant()}, wgmma)
 
     def estimate_clocks(self) -> float:
@@ -123,14 +127,24 @@ class WgradPlan(SplitPlan):
 
     source = Path(__file__).with_name("wgrad.cu")
     structs = (Gather, Parts, Pointers)
+    dynamic_fields = DYNAMIC_FIELDS
 
     @classmethod
     def candidates(cls, problem: Problem, hardware: Hardware) -> Iterator[Self]:
         for mode in load_modes(problem):
             probe = cls(problem, hardware, mode, 64, 64, 1)
-            if mode.gather or not mode.reuse or tensor_maps.fits_im2col(probe.gradient_axes[-problem.rank :]):
+            if probe._can_load_gradient():
                 tiled = dict.fromkeys(probe._tilings())
                 yield from (each for plan in tiled if _is_sensible(plan) for each in plan._divided())
+
+    def _can_load_gradient(self) -> bool:
+        return (
+            self.mode.gather or not self.mode.reuse or tensor_maps.fits_im2col(self.gradient_axes[-self.problem.rank :])
+        )
+
+    def takes_range(self) -> bool:
+        has_registers = not self.mode.gather or self.gathered_words(self.depth) <= self.most_words
+        return not self.paired and super().takes_range() and has_registers and self._can_load_gradient()
 
     def _tilings(self) -> Iterator[Self]:
         for tile_m, consumers, across in _CONSUMER_LAYOUTS:
@@ -202,13 +216,14 @@ class WgradPlan(SplitPlan):
 
     @cached_property
     def parts(self) -> Parts:
-        steps = ceil(self.gemm.rows / self.depth)
+        steps = maximum(1, ceil(self.gemm.rows / self.depth))
         tiles = ceil(self.gemm.columns / self.tile_m), ceil(self.all_boxes / self.boxes)
         tile, chunk = (self.tile_m, self.tile_n), self.mode.row_bytes // 2
         return Parts.of(self.gemm, tile, tiles, steps, self._blocks(tiles, steps), chunk, self.inner_taps)
 
     def headers(self) -> dict[str, str]:
         values = self.values_of("boxes", "across") | {"dy_width": self.gemm.gradient.width}
+        values |= {"dy_loaded": self.dy_gather.loaded, "dy_along_row": self.dy_gather.along_row}
         macros: dict[str, object] = {"DY_GATHER": self.dy_gather.constant()}
         halves_apart = 256 // self.mode.row_bytes * self.x_bytes if self.is_crowded and self.piece_columns == 256 else 0
         instruction = wgmma.header(self.gemm.dtype, self.piece_columns, (True, True), halves_apart)

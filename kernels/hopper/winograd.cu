@@ -123,7 +123,8 @@ template <class Visit> INLINE void for_each_store(Visit visit) {
     visit(i, i % DEEP * STORED_CHANNELS, i / DEEP / ACROSS, i / DEEP % ACROSS * STORED_PIXELS);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) winograd_output(const TransformPointers pointers) {
+#if BUILDS(winograd_output)
+extern "C" __global__ void __launch_bounds__(THREADS) winograd_output(GIVEN const TransformPointers pointers) {
   constexpr GemmShape p = GEMM;
   constexpr float MATRIX[SIDE][SPAN] = OUTPUT_MATRIX;
   wait_for_last_kernel();
@@ -170,3 +171,4 @@ extern "C" __global__ void __launch_bounds__(THREADS) winograd_output(const Tran
     store_global(out + offset(p.out, c, h, w), finished, exists(c, h, w));
   });
 }
+#endif

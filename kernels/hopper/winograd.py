@@ -199,6 +199,10 @@ class _OutputTransform(_Transform):
     function = "winograd_output"
 
     @property
+    def scalars(self) -> int:
+        return len(self.tiling.problem.scalars)
+
+    @property
     def grid(self) -> int:
         return self._blocks(self.tiling.columns)
 
@@ -212,6 +216,8 @@ class WinogradPlan(ForwardPlan):
     """
 
     tiling: Tiling = field(kw_only=True)
+
+    dynamic_fields = ()
 
     @classmethod
     def serves(cls, problem: Problem, config: Config) -> bool:

@@ -12,6 +12,7 @@ using fp64 = double;
 using fp32 = float;
 using tf32 = float;
 using int8 = signed char;
+using uint8 = u8;
 using int32 = int;
 struct fp16 { u16 bits; };
 struct bf16 { u16 bits; };
@@ -28,6 +29,7 @@ __device__ inline double widen(double value) { return value; }
 __device__ inline float widen(float value) { return value; }
 __device__ inline int widen(int value) { return value; }
 __device__ inline int widen(int8 value) { return value; }
+__device__ inline int widen(uint8 value) { return value; }
 __device__ inline float widen(bf16 value) { return __uint_as_float(u32(value.bits) << 16); }
 __device__ inline float widen(fp16 value) {
   float wide;
@@ -67,6 +69,8 @@ template <class To, class From> __device__ inline To narrow(From value) {
     return {round_to_fp8<2, 15>(float(value), 57344.f)};
   } else if constexpr (is_same<To, int8>) {
     return int8(max(-128, min(127, narrow<int>(value))));
+  } else if constexpr (is_same<To, uint8>) {
+    return uint8(max(0, min(255, narrow<int>(value))));
   } else if constexpr (is_same<To, int>) {
     return is_same<From, float> ? __float2int_rn(value) : __double2int_rn(value);
   } else {

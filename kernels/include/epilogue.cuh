@@ -4,6 +4,14 @@
 #include "elements.cuh"
 #include "problem_types.cuh"
 
+#if USES_SCALARS
+// A kernel that takes scalars defines this. It may read a kernel's parameter, so its callers are always inlined.
+template <int INDEX> __device__ __forceinline__ double scalar();
+#define EPILOGUE_INLINE __forceinline__
+#else
+#define EPILOGUE_INLINE inline
+#endif
+
 namespace fn {
 __device__ inline Math neg(Math x) { return -x; }
 __device__ inline Math min(Math a, Math b) { return ::min(a, b); }
@@ -25,9 +33,9 @@ __device__ inline Math silu(Math x) { return x * sigmoid(x); }
 }  // namespace fn
 
 // Applies the epilogue without its final ReLU, which `pack` can apply at no cost.
-__device__ inline Math before_relu(Math acc, Math bias, Math residual) { return EPILOGUE_BEFORE_RELU; }
+__device__ EPILOGUE_INLINE Math before_relu(Math acc, Math bias, Math residual) { return EPILOGUE_BEFORE_RELU; }
 
-__device__ inline Out finish(Sum sum, Math bias, Math residual) {
+__device__ EPILOGUE_INLINE Out finish(Sum sum, Math bias, Math residual) {
   if constexpr (!HAS_EPILOGUE) return narrow<Out>(sum);
   const Math value = before_relu(Math(sum), bias, residual);
   return narrow<Out>(ENDS_IN_RELU ? fn::relu(value) : value);

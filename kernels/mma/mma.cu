@@ -23,6 +23,7 @@ INLINE int swizzled_offset(int row, int vector) {
 }
 
 struct Loader {
+  static constexpr bool TRANSPOSED = false;
   const GemmShape& p;
   Window window;
   const Fed *corners[A_COPIES], *filter;
@@ -91,6 +92,16 @@ struct Loader {
 
   INLINE void read(Fragments& to, char* stage, int slice) const {
     const int lane = threadIdx.x % 32;
+    if constexpr (IS_VOLTA) {
+      const auto load = [&](u32(&words)[4], int row) {
+        load_shared_if<16>(words, true, shared_address(stage) + swizzled_offset(row + lane % 4, slice));
+      };
+#pragma unroll
+      for (int i = 0; i < BANDS; i++) load(to.a[i], first_row() + 16 * i + quad_row());
+#pragma unroll
+      for (int i = 0; i < WARP_N / 16; i++) load(to.b[i], TILE_M + first_column() + 16 * i + quad_column());
+      return;
+    }
     const u32 a = shared_address(stage) + swizzled_offset(first_row() + lane % 16, 2 * slice + lane / 16);
     const u32 b = shared_address(stage) +
                   swizzled_offset(TILE_M + first_column() + lane % 8 + lane / 16 * 8, 2 * slice + lane / 8 % 2);
@@ -102,7 +113,7 @@ struct Loader {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    mma_gather(const __grid_constant__ Shape given, const __grid_constant__ Pointers pointers) {
+    mma_gather(GIVEN const __grid_constant__ Shape given, const __grid_constant__ Pointers pointers) {
   extern __shared__ __align__(128) char memory[];
   const Shape& shape = SHAPE;
   const GemmShape& p = shape.gemm;

@@ -8,7 +8,7 @@ from math import ceil
 from pathlib import Path
 from typing import Annotated, Self
 
-from convprof.kernel import ELEMENTS, Operands, Problem, types_header
+from convprof.kernel import DYNAMIC_FIELDS, ELEMENTS, Operands, Problem, maximum, minimum, types_header
 
 from ..shared.gemm import Gemm, GemmShape, fed_type
 from ..shared.hardware import Hardware
@@ -53,6 +53,8 @@ class _MmaPlan(GemmPlan, OccupancyPlan):
     stages: int
     fold: int = 0
     shapes: str = "compiled"  # or "runtime"
+
+    dynamic_fields = DYNAMIC_FIELDS
 
     @classmethod
     def candidates(cls, problem: Problem, hardware: Hardware) -> Iterator[Self]:
@@ -115,7 +117,13 @@ class _MmaPlan(GemmPlan, OccupancyPlan):
     @property
     def registers(self) -> int:
         accumulators = self.tile_m * self.tile_n // self.threads
-        return 255 if accumulators > 64 else 168 if accumulators > 32 or not self.compiles_shapes else 128
+        return (
+            255
+            if accumulators > 64
+            else 168
+            if accumulators > 32 or not self.compiles_shapes or self.problem.dynamic
+            else 128
+        )
 
     @property
     def threads(self) -> int:
@@ -224,15 +232,15 @@ class WgradPlan(_MmaPlan):
     def parts(self) -> Parts:
         gemm, width = self.gemm, self.gemm.source.width
         down, across = ceil(gemm.columns / self.tile_m), ceil(gemm.taps * width / self.tile_n)
-        tiles, steps = self.problem.groups * down * across, ceil(gemm.rows / self.depth)
-        wanted = min(self.hardware.sm_count * self.blocks_per_sm // tiles, steps // _FEWEST_STEPS_TO_SPLIT)
+        tiles, steps = self.problem.groups * down * across, maximum(1, ceil(gemm.rows / self.depth))
+        wanted = minimum(self.hardware.sm_count * self.blocks_per_sm // tiles, steps // _FEWEST_STEPS_TO_SPLIT)
         split = even_share(steps, wanted)
         return Parts.of(gemm, (self.tile_m, self.tile_n), (down, across), steps, tiles * split, width)
 
     @cached_property
     def shape(self) -> WgradShape:
         dy = self.gemm.gradient
-        return WgradShape(dy.strides[-1], self.gemm.shape, self.parts, self.parts.most, dy.width)
+        return WgradShape(dy.strides[-1], self.gemm.shape, self.parts, self.parts.blocks // self.parts.tiles, dy.width)
 
     @property
     def grid(self) -> int:

@@ -33,7 +33,14 @@ template <int WIDTH> struct Slab {
       return slab + (2 * slice + (ACROSS ? i / 2 : i % 2)) * 4 * PER_WORD * PITCH +
              (channel + (ACROSS ? i % 2 : i / 2) * 8) * sizeof(Fed);
     };
-    if constexpr (sizeof(Fed) == 2) {
+    if constexpr (IS_VOLTA) {
+      const char* first = slab + (8 * slice + lane % 4) * PITCH + 2 * (channel + (ACROSS ? quad_row() : quad_column()));
+#pragma unroll
+      for (int i = 0; i < 4; i += 2) {
+        const Pair<u32> words = *reinterpret_cast<const Pair<u32>*>(first + 2 * i * PITCH);
+        to[i] = words.first, to[i + 1] = words.second;
+      }
+    } else if constexpr (sizeof(Fed) == 2) {
       load_matrices<true>(to, shared_address(block(lane / 8)) + lane % 8 * PITCH);
     } else {
 #pragma unroll
@@ -52,6 +59,7 @@ using X = Slab<TILE_N>;
 static_assert(Dy::BYTES + X::BYTES <= STAGE_BYTES, "the operands overflow their stage");
 
 struct Loader {
+  static constexpr bool TRANSPOSED = true;
   const WgradShape& shape;
   const Fed *dy, *x;
   Place tap_offset;
@@ -104,7 +112,7 @@ struct Loader {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    mma_wgrad(const __grid_constant__ WgradShape given, const __grid_constant__ WgradPointers pointers) {
+    mma_wgrad(GIVEN const __grid_constant__ WgradShape given, const __grid_constant__ WgradPointers pointers) {
   extern __shared__ __align__(128) char memory[];
   const WgradShape& shape = SHAPE;
   const Parts& parts = shape.parts;

@@ -1,6 +1,6 @@
 """The CPU kernel: im2col on BLAS, a tile of output pixels at a time, in bounded memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -21,7 +21,7 @@ from convprof.kernel import (
 )
 
 DEVICE = "cpu"
-FEATURES = ("epilogue", "view", "filter_scale")
+FEATURES = ("epilogue", "view", "filter_scale", "scalars", "dynamic")
 DETERMINISTIC = True
 
 Array = Any
@@ -54,7 +54,7 @@ def bind(built: Built, operands: Operands) -> Bound:
         if problem.op == "wgrad":
             _wgrad(problem, a, b, out)
         else:
-            _gather_and_multiply(problem, a, b, out, terms)
+            _gather_and_multiply(problem, a, b, out, terms, operands.scalars)
 
     return Bound(launch, prepare if operands.scales else None)
 
@@ -71,7 +71,9 @@ def _accumulator_type(problem: Problem) -> type:
     return np.float32 if ELEMENTS[problem.dtype].accumulator == "fp32" else np.float64
 
 
-def _gather_and_multiply(problem: Problem, source: Array, w: Array, out: Array, terms: dict[str, Array]) -> None:
+def _gather_and_multiply(
+    problem: Problem, source: Array, w: Array, out: Array, terms: dict[str, Array], scalars: Mapping[str, float]
+) -> None:
     """fprop gathers from x; dgrad gathers from dy, with the filter's two channel axes swapped."""
     filters = w.astype(_accumulator_type(problem)).reshape(problem.groups, -1, problem.taps, w.shape[-1])
     filters = filters.transpose((0, 2, 3, 1) if problem.op == "fprop" else (0, 2, 1, 3))
@@ -82,7 +84,9 @@ def _gather_and_multiply(problem: Problem, source: Array, w: Array, out: Array, 
             values = {"acc": acc} | {name: term[pixels] if term.ndim > 1 else term for name, term in terms.items()}
             math = numpy_dtype(problem.math_dtype)
             with np.errstate(all="ignore"):
-                acc = evaluate(np, problem.epilogue.tree, {name: each.astype(math) for name, each in values.items()})
+                acc = evaluate(
+                    np, problem.epilogue.tree, {name: each.astype(math) for name, each in values.items()}, scalars
+                )
         out[pixels] = _rounded(acc, problem.out_dtype)
 
 
@@ -126,6 +130,6 @@ def _rounded(values: Array, dtype: str) -> Array:
     if element.is_integer:
         values = np.rint(values, dtype="float64")
     if element.is_integer or element.bytes == 1:
-        values = values.clip(-element.largest - element.is_integer, element.largest)
+        values = values.clip(element.lowest, element.largest)
     with np.errstate(all="ignore"):
         return values.astype(numpy_dtype(dtype))

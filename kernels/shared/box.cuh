@@ -18,6 +18,13 @@ struct Box {
   }
 };
 
+// The box of `Of`, with its tensor's sizes and strides.
+#if DYNAMIC_SHAPES
+#define PLACED_BOX const Box box = Of::placed()
+#else
+#define PLACED_BOX constexpr Box box = Of::box()
+#endif
+
 // A box's first n, c, d, h and w in its tensor.
 struct Start { int at[5]; };
 
@@ -43,7 +50,7 @@ struct Spot {
 
 // Gives the address of the box's first element, which may lie outside the tensor. `Of::box()` is the box.
 template <class Of, class T> INLINE T* corner_of(T* tensor, const Start& start) {
-  constexpr Box box = Of::box();
+  PLACED_BOX;
 #pragma unroll
   for (int a = 0; a < 5; a++) tensor += start.at[box.sides[a].axis] * box.sides[a].scale * box.sides[a].stride;
   return tensor;
@@ -59,7 +66,7 @@ template <class Of, int THREADS> struct ThreadRuns {
   Spot inner, first;
 
   INLINE ThreadRuns(const Start& start) : layer(threadIdx.x / INNER) {
-    constexpr Box box = Of::box();
+    PLACED_BOX;
     inner = Spot{0, 0, true}.moved_by<SPREAD + 1, 5>(box, start, threadIdx.x % INNER);
     first = inner.moved_by<SPREAD, SPREAD + 1>(box, start, layer);
   }
@@ -69,9 +76,9 @@ template <class Of, int THREADS> struct ThreadRuns {
 
   // The offsets of run (i, j) count from `first`.
   INLINE Spot spot(const Start& start, int i, int j) const {
-    constexpr Box box = Of::box();
-    constexpr Side side = box.sides[SPREAD];
-    constexpr int STEP = LAYERS * (SPREAD == 4 ? box.run : 1);
+    PLACED_BOX;
+    SHAPE_CONSTANT Side side = box.sides[SPREAD];
+    constexpr int STEP = LAYERS * (SPREAD == 4 ? Of::box().run : 1);
     const int at = start.at[side.axis] * side.scale + layer * (STEP / LAYERS);
     const Spot along{j * STEP * side.stride, j * STEP * side.pitch, inner.exists && u32(at + j * STEP) < side.size};
     return along.moved_by<0, SPREAD>(box, start, i);

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import gcd, prod
+from math import prod
 from typing import Annotated
+
+from convprof.kernel import always_equal, common_factor, is_fixed, most
 
 from .gemm import Axes
 from .structs import I64, Struct
@@ -42,9 +44,11 @@ class Box(Struct):
                 replace(inner, axis=outer.axis, size=size, extent=extent, start_multiple=multiple, scale=scale)
             )
         *outers, inner = ordered
-        run = gcd(max(1, 16 // element_bytes), offset, inner.size, inner.extent, inner.start_multiple)
+        run = common_factor(max(1, 16 // element_bytes), offset, inner.size, inner.extent, inner.start_multiple)
         for side in outers:
-            run = gcd(run, side.stride * (side.size > 1), side.pitch * (side.extent > 1 and inner.pitch == 1))
+            run = common_factor(
+                run, side.stride * (most(side.size) > 1), side.pitch * (side.extent > 1 and inner.pitch == 1)
+            )
         return cls((*[Side(0, 1, 0, 1, 0, 0, scale=0)] * (5 - len(ordered)), *ordered), run)
 
     @property
@@ -52,13 +56,15 @@ class Box(Struct):
         return prod(side.extent for side in self.sides) // self.run
 
     def text(self, name: str) -> str:
-        """A type with this box."""
-        return f"struct {name} {{ __device__ static constexpr Box box() {{ return {self.constant()}; }} }};\n"
+        """A type with this box. `box` is always a constant, and so lacks the sizes and strides of a dynamic shape."""
+        sides = [side if is_fixed(side.size, side.stride) else replace(side, size=0, stride=0) for side in self.sides]
+        bodies = {"constexpr Box box": replace(self, sides=sides), "__forceinline__ Box placed": self}
+        functions = (f"__device__ static {head}() {{ return {box.constant()}; }}" for head, box in bodies.items())
+        return f"struct {name} {{ {' '.join(functions)} }};\n"
 
 
 def _can_merge(outer: Side, inner: Side) -> bool:
-    is_whole = inner.extent == inner.size and not inner.start_multiple and inner.pitch == 1
-    is_dense = outer.size == 1 or outer.stride == inner.size
-    return (
-        is_whole and is_dense and (outer.extent == 1 or outer.pitch == inner.size) and outer.size * inner.size < 2**30
-    )
+    is_whole = always_equal(inner.extent, inner.size) and not inner.start_multiple and inner.pitch == 1
+    is_dense = always_equal(outer.size, 1) or always_equal(outer.stride, inner.size)
+    is_short = most(outer.size * inner.size) < 2**30
+    return is_whole and is_dense and (outer.extent == 1 or outer.pitch == inner.size) and is_short

@@ -1,13 +1,12 @@
 // The shape of a convolution as an implicit GEMM. gemm.py explains the terms. With COMPILED_SHAPES the shape is a
-// constant, and whatever depends only on it is folded away.
+// constant, and whatever depends only on it is folded away. With DYNAMIC_SHAPES, some of its fields are extents, which
+// given.cuh loads.
 //
 // In every kernel, a struct with FIELDS(Name) gets its fields from the Python class of that name, which is in the
 // kernel's planner or in this folder. structs.py generates structs.cuh from those classes.
 #pragma once
-#include "../include/elements.cuh"
-#include "structs.cuh"
+#include "given.cuh"
 
-#define INLINE __device__ __forceinline__
 #ifndef COMPILED_SHAPES
 #define COMPILED_SHAPES 0
 #endif
@@ -15,7 +14,10 @@
 struct Divisor {
   FIELDS(Divisor)
 
-  INLINE int divide(int x) const { return COMPILED_SHAPES ? u32(x) / value : (__umulhi(x, factor) + x) >> shift; }
+  INLINE int divide(int x) const {
+    if (DYNAMIC_SHAPES) return (u32(u64(u32(x)) * factor >> 32) + x) >> shift;  // which folds if `factor` is 1
+    return COMPILED_SHAPES ? u32(x) / value : (__umulhi(x, factor) + x) >> shift;
+  }
   // Divides `x` in place, and returns the remainder.
   INLINE int peel(int& x) const {
     const int whole = x;

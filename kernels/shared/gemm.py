@@ -11,7 +11,19 @@ from functools import cached_property
 from math import ceil, gcd, prod
 from typing import Annotated
 
-from convprof.kernel import ELEMENTS, Problem, Target, strides_of
+from convprof.kernel import (
+    ELEMENTS,
+    Problem,
+    Target,
+    always_equal,
+    common_factor,
+    exceeds,
+    is_fixed,
+    maximum,
+    minimum,
+    strides_of,
+    typical,
+)
 
 from .structs import I64, FastDivisor, Strides, Struct
 
@@ -33,11 +45,11 @@ def fed_type(dtype: str) -> str:
 
 
 def unmet_tensor_core_need(
-    problem: Problem, target: Target, splits_fp32: bool = False, runs_on_turing: bool = False
+    problem: Problem, target: Target, splits_fp32: bool = False, runs_before_ampere: bool = False
 ) -> str | None:
     if problem.dtype == "fp64" or (problem.dtype == "fp32" and not splits_fp32):
         return f"a type that tensor cores take (got {problem.dtype})"
-    oldest = 75 if runs_on_turing and fed_type(problem.dtype) in ("fp16", "int8") else 80
+    oldest = {"fp16": 70, "int8": 75}.get(fed_type(problem.dtype), 80) if runs_before_ampere else 80
     return None if target.capability >= oldest else f"sm_{oldest} or later for {problem.dtype} (got {target.arch})"
 
 
@@ -65,7 +77,7 @@ class Axis(Struct):
 
     @property
     def is_plain(self) -> bool:
-        return (self.taps, self.stride, self.origin, self.rows) == (1, 1, 0, self.size)
+        return all(map(always_equal, (self.taps, self.stride, self.origin, self.rows), (1, 1, 0, self.size)))
 
     @property
     def reach(self) -> int:
@@ -90,10 +102,12 @@ def _axis(op: str, size: int, out: int, taps: int, stride: int, dilation: int, b
     span = (taps - 1) * dilation + 1
     if op != "dgrad":
         return Axis(size, out, out, stride, -before, taps, dilation, 1, 0, dilation, dilation, span, -stride)
-    offsets = [-((tap * dilation - before) // stride) for tap in range(taps)]
-    origin = min(offsets)
-    step = gcd(*(offset - origin for offset in offsets)) or 1
-    walk = (1, origin, (max(offsets) - origin) // step + 1, step, stride)
+    origin, last = -((span - 1 - before) // stride), -(-before // stride)
+    if is_fixed(taps, stride, before):
+        step = gcd(*(-((tap * dilation - before) // stride) - origin for tap in range(taps))) or 1
+    else:  # the taps between those that the filter has get zeros
+        step = dilation if always_equal(stride, 1) else 1
+    walk = (1, origin, maximum(1, (last - origin) // step + 1), step, stride)
     return Axis(out, ceil(size / stride), size, *walk, before - origin * stride, -step * stride, dilation, span)
 
 
@@ -168,7 +182,9 @@ class Rows:
 def alignment(problem: Problem, tensor: str) -> int:
     """The most elements of which each group's first channel in each pixel lies at a multiple, channels last."""
     n, _, *spatial = problem.strides(tensor)
-    return gcd(n, *spatial, problem.shape(tensor)[1] // problem.groups, problem.view_of(tensor).channel_offset)
+    return common_factor(
+        n, *spatial, problem.shape(tensor)[1] // problem.groups, problem.view_of(tensor).channel_offset
+    )
 
 
 @dataclass(frozen=True)
@@ -205,7 +221,7 @@ class Gemm:
         """What doubling the axis's block does to the elements that are read."""
         doubled = axis.blocked(2)
         is_too_far = doubled.stride > LARGEST_TMA_STRIDE and not is_folded
-        return doubled.rows * doubled.taps / (axis.rows * axis.taps) + is_too_far
+        return typical(doubled.rows) * doubled.taps / (typical(axis.rows) * axis.taps) + is_too_far
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
@@ -218,7 +234,7 @@ class Gemm:
             if not all(axis.is_plain and axis.phases == 1 for axis in axes[index:]):
                 break
             axes[index], axes[2] = Axis(), Axis(*[axes[index].size * axes[2].size] * 3)
-        if self.row_length:
+        if not always_equal(self.row_length, 0):
             axes[2] = replace(axes[2], rows=self.row_length)
         return tuple(axis.with_every_tap() if self.merges_phases else axis for axis in axes)
 
@@ -238,7 +254,7 @@ class Gemm:
         channels = problem.shape(tensor)[1] // problem.groups
         pitch = round_up(channels, self.pitch_multiple)
         width = round_up(pitch * prod(axis.taps for axis in axes), self.width_bytes // size)
-        as_it_is = width == channels and self.dtype == problem.dtype and all(axis.is_plain for axis in axes)
+        as_it_is = always_equal(width, channels) and self.dtype == problem.dtype and all(axis.is_plain for axis in axes)
         is_fit = self.is_planar or (problem.channels_last and alignment(problem, tensor) * size % VECTOR_BYTES == 0)
         moves = self.copies_moving and problem.view_of(tensor).device_offset
         is_copied = not self.is_gathered and (moves or not (as_it_is and is_fit))
@@ -278,8 +294,9 @@ class Gemm:
     def filter_bytes(self) -> int:
         """Of the filters as [group, phase, column, tap, part, width]; 0 if that is how the caller has them."""
         p, source = self.problem, self.source
-        is_dense = source.pitch == source.channels and source.width * self.taps == source.channels * p.taps
-        is_in_order = p.op == "fprop" and (p.channels_last or p.taps == 1) and self.dtype == p.dtype
+        is_dense = always_equal(source.pitch, source.channels)
+        is_dense &= always_equal(source.width * self.taps, source.channels * p.taps)
+        is_in_order = p.op == "fprop" and (p.channels_last or always_equal(p.taps, 1)) and self.dtype == p.dtype
         if p.op == "wgrad" or (is_dense and is_in_order):
             return 0
         return self.filter_elements * self.parts * ELEMENTS[self.dtype].bytes
@@ -295,33 +312,31 @@ class Gemm:
         if p.channels_last:
             return gcd(most, alignment(p, self.out_tensor))
         if self.tile_width:
-            most = gcd(most, self.tile_width, inner.out_size)
+            most = common_factor(most, self.tile_width, inner.out_size)
         if self.out_is_dense:
-            return gcd(most, prod(axis.out_size for axis in self.axes))
+            return common_factor(most, prod(axis.out_size for axis in self.axes))
         outer = p.strides(self.out_tensor)[: 2 if self.is_planar else -1]
-        return gcd(most, inner.rows, inner.out_size, *outer) if inner.phases == 1 else 1
+        return common_factor(most, inner.rows, inner.out_size, *outer) if always_equal(inner.phases, 1) else 1
 
     @property
     def out_is_dense(self) -> bool:
         """Whether the rows are the output's pixels, in order and evenly spaced."""
-        is_whole = all(axis.rows == axis.out_size and axis.phases == 1 for axis in self.axes)
+        is_whole = all(always_equal(axis.rows, axis.out_size) and always_equal(axis.phases, 1) for axis in self.axes)
         return is_whole and not self.problem.view_of(self.out_tensor).row_pitch
 
     def unmet_limit(self) -> str | None:
         """Rows and coordinates are 32-bit; addresses are not."""
         p, tensors = self.problem, [self.source, *[self.gradient] * (self.problem.op == "wgrad")]
-        if max(self.rows, p.n * prod(axis.size for axis in self.axes)) > _MOST_INDICES:
+        if exceeds(maximum(self.rows, p.n * prod(axis.size for axis in self.axes)), _MOST_INDICES):
             return "fewer than 2^31 pixels"
-        if any(abs(axis.origin) + axis.rows * axis.stride + axis.reach > _MOST_INDICES for axis in self.window):
+        if any(exceeds(abs(axis.origin) + axis.rows * axis.stride + axis.reach, _MOST_INDICES) for axis in self.window):
             return "padded axes shorter than 2^31"
-        if any(rows.copy_bytes // p.n > 4 * _MOST_INDICES for rows in tensors):
+        if any(exceeds(rows.copy_bytes // p.n, 4 * _MOST_INDICES) for rows in tensors):
             return "a copy of one image to be under 8 GiB"
         # A tile pads narrow filters to several times their size, and wide ones to the next multiple of 64.
         columns, width = self.columns, self.source.width
-        if (
-            self.filter_elements * min(4, round_up(columns, 64) * round_up(width, 64) / (columns * width))
-            > _MOST_INDICES
-        ):
+        padded = minimum(4 * columns * width, round_up(columns, 64) * round_up(width, 64))
+        if exceeds(p.groups * self.phases * self.taps * padded, _MOST_INDICES):
             return "smaller filters"
         return None
 

@@ -11,7 +11,7 @@ struct CopyPointers { FIELDS(CopyPointers) };
 constexpr int ELEMENTS = 16 / sizeof(TO);
 static_assert(PIXELS * sizeof(FROM) <= 16, "a thread's pixels of one channel must fit in one load");
 
-extern "C" __global__ void __launch_bounds__(256) pack_rows(const Copy given, const CopyPointers pointers) {
+extern "C" __global__ void __launch_bounds__(256) pack_rows(GIVEN const Copy given, const CopyPointers pointers) {
   const Copy copy = SHAPE;
   wait_for_last_kernel();
   let_next_kernel_start();

@@ -4,11 +4,11 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import ceil, gcd, prod
+from math import ceil, prod
 from pathlib import Path
 from typing import Annotated, Any
 
-from convprof.kernel import ELEMENTS, Operands, Tensor
+from convprof.kernel import ELEMENTS, Operands, Tensor, always_equal, common_factor, maximum, minimum
 
 from .gemm import VECTOR_BYTES, Axis, Gemm, Rows, round_up
 from .hardware import Hardware
@@ -29,13 +29,16 @@ class GemmPlan(Plan):
     @abstractmethod
     def gemm(self) -> Gemm: ...
 
+    def takes_range(self) -> bool:
+        return not self.gemm.unmet_limit()
+
     @property
     def compiles_shapes(self) -> bool:
         return True
 
     @property
     def preparing(self) -> Sequence[DeviceFunction]:
-        return [PackFilters(self.gemm)] if self.gemm.filter_bytes else []
+        return [] if always_equal(self.gemm.filter_bytes, 0) else [PackFilters(self.gemm)]
 
     @property
     def before(self) -> Sequence[DeviceFunction]:
@@ -93,7 +96,7 @@ class PackRows(DeviceFunction):
     def _pixels(self) -> int:
         """That a thread reads at once."""
         most = min(_MOST_PIXELS_A_THREAD, VECTOR_BYTES // ELEMENTS[self.rows.problem.dtype].bytes)
-        return gcd(most, self._plane) if self._is_one_plane and self.compiles_shapes else 1
+        return common_factor(most, self._plane) if self._is_one_plane and self.compiles_shapes else 1
 
     @property
     def _vectors(self) -> int:
@@ -103,7 +106,7 @@ class PackRows(DeviceFunction):
     def _lanes(self) -> int:
         """Neighbouring threads that write one pixel. The others spread over pixels, as channels-first reads need."""
         problem = self.rows.problem
-        return problem.groups * self._vectors if problem.channels_last else min(4, problem.groups * self._vectors)
+        return problem.groups * self._vectors if problem.channels_last else minimum(4, problem.groups * self._vectors)
 
     @property
     def _threads_an_image(self) -> int:
@@ -121,8 +124,8 @@ class PackRows(DeviceFunction):
         # Where a thread reads single elements, finding them costs more than moving them, so it takes several images.
         n, threads = self.rows.problem.n, self._threads_an_image
         enough = n * threads // (_COPYING_THREADS_PER_SM * self.hardware.sm_count)
-        images = max(1, min(enough, _MOST_IMAGES_A_THREAD // self._pixels))
-        return ceil(threads / _THREADS), min(ceil(n / images), _MOST_GRID_Y)
+        images = maximum(1, minimum(enough, _MOST_IMAGES_A_THREAD // self._pixels))
+        return ceil(threads / _THREADS), minimum(ceil(n / images), _MOST_GRID_Y)
 
     @property
     def workspace_bytes(self) -> int:

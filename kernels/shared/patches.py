@@ -10,6 +10,8 @@ def with_patches_as_channels(problem: Problem) -> Problem:
     """Where windows do not overlap and their taps lie together in memory, those taps are just more channels."""
     if problem.view or (problem.op == "dgrad" and problem.epilogue):  # whose bias belongs to the channels of x
         return problem
+    if set(problem.dynamic) - {"n"}:
+        return problem
     merged, can_merge = problem, problem.channels_last and problem.groups == 1
     is_one_window = all(_is_tiled(problem, axis) and problem.out_size[axis] == 1 for axis in range(problem.rank))
     if is_one_window and not problem.channels_last:

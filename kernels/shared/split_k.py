@@ -4,11 +4,21 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from math import ceil, gcd, prod
+from math import ceil, prod
 from pathlib import Path
 from typing import Annotated
 
-from convprof.kernel import ELEMENTS, Operands, Problem, types_header
+from convprof.kernel import (
+    ELEMENTS,
+    Operands,
+    Problem,
+    common_factor,
+    is_fixed,
+    maximum,
+    minimum,
+    types_header,
+    typical,
+)
 
 from .gemm import Filters, Gemm, round_up
 from .hardware import Hardware
@@ -46,8 +56,8 @@ class Reducer(DeviceFunction):
 
     @cached_property
     def _lanes(self) -> int:
-        lanes, most = 1, min(self._most_lanes_in_a_warp * _THREADS // 32, self.parts / _PARTS_A_THREAD)
-        while lanes < most and self.part_size // self.run * lanes < _THREADS_PER_SM * self.hardware.sm_count:
+        lanes, most = 1, min(self._most_lanes_in_a_warp * _THREADS // 32, typical(self.parts) / _PARTS_A_THREAD)
+        while lanes < most and typical(self.part_size) // self.run * lanes < _THREADS_PER_SM * self.hardware.sm_count:
             lanes *= 2
         return lanes
 
@@ -117,7 +127,8 @@ class Parts(Struct):
         """`tile` is its filters and columns, and `tiles` how many lie down and across a group's result."""
         width, count = gemm.source.width, gemm.problem.groups * prod(tiles)
         lines = ceil(gemm.columns / 4), ceil(gemm.taps * round_up(width, chunk) / 8)
-        most = blocks // count + 2 * bool(blocks % count)
+        most = blocks // count + 2 * minimum(1, blocks % count)
+        most = most if is_fixed(most) else maximum(2, most)  # so that every shape goes through the reducer
         return cls(gemm.filters, *tile, *tiles, chunk, taps, ceil(width / chunk), steps, blocks, count, *lines, most)
 
 
@@ -159,8 +170,8 @@ class WgradReducer(Reducer):
     @property
     def run(self) -> int:
         # Transposed totals are stored one by one, which takes all the SMs when there are few parts to add.
-        is_transposed = isinstance(self.layout, Slices) and self.layout.filters > 1
-        return 1 if is_transposed and self.parts <= _FEW_PARTS else gcd(4, self.part_size)
+        is_transposed = isinstance(self.layout, Slices) and typical(self.layout.filters) > 1
+        return 1 if is_transposed and typical(self.parts) <= _FEW_PARTS else common_factor(4, self.part_size)
 
     def headers(self) -> dict[str, str]:
         return {"constants.cuh": constants({"run": self.run}, {}), **types_header(self.problem)}

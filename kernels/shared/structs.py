@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any, NamedTuple, Self, TypeVar, cast, get_args, get_origin, get_type_hints
 
-from convprof.kernel import Operands, Tensor
+from convprof.kernel import Operands, fitting, is_fixed, pack
+
+from .given import number_text
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,9 +21,7 @@ class Scalar:
     ctype: Any
 
     def checked(self, value: int) -> int:
-        if self.ctype(value).value != value:  # ctypes would drop the high bits in silence
-            raise OverflowError(f"{value} does not fit a field of type {self.name}")
-        return int(value)
+        return cast(int, fitting(self.ctype, value))
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,8 +63,7 @@ class Struct:
         """With each pointer, in nested structs too, taken from the operand that it declares. An absent one is null."""
         for name, field in _fields(cls).items():
             if field.operand:
-                found = getattr(operands, field.operand) or 0
-                others[name] = found.pointer if isinstance(found, Tensor) else found
+                others[name] = operands.address(field.operand)
             elif field.struct and name not in others:
                 others[name] = field.struct.pointing_to(operands)
         return cls(**others)
@@ -72,13 +71,22 @@ class Struct:
     def plain(self) -> tuple[Any, ...]:
         return tuple(field.plain(getattr(self, name)) for name, field in _fields(type(self)).items())
 
-    def packed(self) -> ctypes.Structure:
+    def packed(self) -> Any:
         """As an argument for `launcher`."""
-        return _ctype(type(self))(*self.plain())
+        return pack(_ctype(type(self)), self.plain())
 
     def constant(self) -> str:
-        """As a C++ expression, for a kernel that has its shape compiled in."""
-        return f"({type(self).__name__}{str(self.plain()).replace('(', '{').replace(')', '}')})"
+        """As a C++ expression, for a kernel that has its shape compiled in. A symbol in it becomes an extent."""
+        return f"({type(self).__name__}{_initializer(_ctype(type(self)), self.plain())})"
+
+
+def _initializer(ctype: Any, value: Any) -> str:
+    if not isinstance(value, tuple):
+        return number_text(value, ctype)
+    members = (
+        [each for _, each in ctype._fields_] if issubclass(ctype, ctypes.Structure) else [ctype._type_] * len(value)
+    )
+    return "{" + ", ".join(map(_initializer, members, value)) + "}"
 
 
 _INT = Scalar("int", ctypes.c_int32)
@@ -97,7 +105,7 @@ class Divisor(Struct):
     @classmethod
     def of(cls, value: int) -> Self:
         shift = (value - 1).bit_length()
-        return cls(value, 2**32 * (2**shift - value) // value + 1, shift)
+        return cls(value, 2**32 * ((1 << shift) - value) // value + 1, shift)
 
 
 FastDivisor = Annotated[int, Divisor]  # an int in Python, and a Divisor in C++
@@ -113,7 +121,7 @@ def _field(hint: Any) -> _Field:
     if note is Divisor:
         return _field(Divisor)._replace(plain=lambda value: Divisor.of(value).plain())
     if isinstance(note, Pointer):
-        return _Field(f"{note.pointee}*", ctypes.c_void_p, int, operand=note.operand)
+        return _Field(f"{note.pointee}*", ctypes.c_void_p, lambda address: address, operand=note.operand)
     if isinstance(note, int):
         each = _field(*get_args(base))
         return each._replace(ctype=each.ctype * note, plain=lambda all: (*map(each.plain, all),), extent=f"[{note}]")
@@ -152,8 +160,11 @@ def structs_header(structs: Iterable[type[Struct]]) -> str:
 
 
 def constants(values: Mapping[str, int], macros: Mapping[str, object]) -> str:
-    """The text of constants.cuh. The names of `values` are put in capitals."""
-    lines = [f"constexpr int {name.upper()} = {int(value)};\n" for name, value in values.items()]
+    """The text of constants.cuh. The names of `values` are put in capitals, and a symbol becomes a macro."""
+    lines = [f"constexpr int {name.upper()} = {int(value)};\n" for name, value in values.items() if is_fixed(value)]
+    macros = {name.upper(): f"({number_text(value)})" for name, value in values.items() if not is_fixed(value)} | {
+        **macros
+    }
     return "".join([*lines, *(f"#define {name} {text}\n" for name, text in macros.items())])
 
 

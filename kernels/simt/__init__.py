@@ -7,7 +7,7 @@ from ..shared.planning import Family
 from .plan import SimtPlan, gemm_of
 
 DEVICE = "cuda"
-FEATURES = ("epilogue", "view", "filter_scale")
+FEATURES = ("epilogue", "view", "filter_scale", "scalars")
 DETERMINISTIC = True
 QUICK_CONFIGS = 4
 ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
@@ -16,7 +16,7 @@ ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")
 def _refusal(problem: Problem, target: Target) -> str | None:
     if limit := gemm_of(problem).unmet_limit():
         return f"needs {limit}; direct takes this problem"
-    need = unmet_tensor_core_need(problem, target, runs_on_turing=True)
+    need = unmet_tensor_core_need(problem, target, runs_before_ampere=True)
     if need or Gemm(problem, fed_type(problem.dtype)).has_oversized_copy:
         return None
     return f"leaves {problem.dtype} to tensor cores; mma takes this problem"

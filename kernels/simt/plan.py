@@ -243,6 +243,10 @@ class _Reducer(Reducer):
     function = "simt_reduce"
 
     @property
+    def scalars(self) -> int:
+        return self.plan.scalars
+
+    @property
     def run(self) -> int:
         return _vector(self.problem)
 

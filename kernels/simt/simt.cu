@@ -108,8 +108,9 @@ struct Line {
   }
 };
 
+#if BUILDS(simt_gemm)
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    simt_gemm(const __grid_constant__ Pointers pointers) {
+    simt_gemm(GIVEN const __grid_constant__ Pointers pointers) {
   extern __shared__ __align__(16) Sum stages[];
   constexpr GemmShape p = GEMM;
   // Tiles change fastest, so that blocks running together find their part of K in L2.
@@ -167,9 +168,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
       if (SPLIT == 1) lines[i].store(out);
   }
 }
+#endif
 
+#if BUILDS(simt_reduce)
 extern "C" __global__ void __launch_bounds__(REDUCER_THREADS)
-    simt_reduce(const Reduction reduction, const Pointers pointers) {
+    simt_reduce(GIVEN const Reduction reduction, const Pointers pointers) {
   constexpr GemmShape p = GEMM;
   const auto store = [&](u32 index, const Sum* totals) {
     const int within = index % (TILE_M * TILE_N);
@@ -181,3 +184,4 @@ extern "C" __global__ void __launch_bounds__(REDUCER_THREADS)
   };
   reduce_split_k<VECTOR>(reduction, [](i64) { return SPLIT; }, store);
 }
+#endif

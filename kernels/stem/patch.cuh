@@ -76,14 +76,18 @@ struct PatchLoader {
 };
 
 INLINE Place first_output(const GemmShape& p, u32 tile) {
-  return first_pixel_of_tile<TILES_H, TILES_W, 1, TILE_H, TILE_W>(p, tile);
+#if DYNAMIC_SHAPES
+  int rest = tile;
+  const int w = TILES_W_DIVISOR.peel(rest), h = TILES_H_DIVISOR.peel(rest), d = p.axes[0].rows.peel(rest);
+  return {rest, {d, h * TILE_H, w * TILE_W}};
+#else
+  return first_pixel_of_tile<TILES_H_DIVISOR.value, TILES_W_DIVISOR.value, 1, TILE_H, TILE_W>(p, tile);
+#endif
 }
 
 // Holds a block's tile and its next one. The blocks form SETS sets, and each set goes through all tiles.
 template <int SETS> struct TileIterator {
-  static_assert(!DYNAMIC || 2 * GRID <= TILES * SETS, "each block's first two tiles must exist");
-
-  TileScheduler<GRID, 2, SETS> scheduler;
+  TileScheduler<2, SETS> scheduler;
   int* shared_next;
   u32 tile = blockIdx.x / SETS, next = (blockIdx.x + GRID) / SETS;
   u32 ticket = 0;

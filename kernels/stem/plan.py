@@ -8,13 +8,13 @@ from math import ceil, prod
 from pathlib import Path
 from typing import Annotated, Self
 
-from convprof.kernel import ELEMENTS, Config, Operands, Problem, types_header
+from convprof.kernel import ELEMENTS, Config, Operands, Problem, minimum, types_header
 
 from ..shared.gemm import Axis, Gemm, GemmShape, fed_type, round_up
 from ..shared.hardware import Hardware
 from ..shared.packing import GemmPlan
 from ..shared.planning import Arguments, DeviceFunction, OccupancyPlan, Outputs, even_share
-from ..shared.structs import Pointer, Strides, Struct, constants
+from ..shared.structs import Divisor, Pointer, Strides, Struct, constants
 from ..shared.tile_scheduler import ClearCounters, can_schedule
 
 # Each is the warps of a block, the bands of a warp, and the most filters at a time.
@@ -54,6 +54,7 @@ class StemPlan(GemmPlan, OccupancyPlan):
     source = Path(__file__).with_name("stem.cu")
     function = "stem_fprop"
     structs = (Shape, Pointers)
+    dynamic_fields = ("n", "size", "pad")
 
     @classmethod
     def serves(cls, problem: Problem, config: Config) -> bool:
@@ -73,6 +74,9 @@ class StemPlan(GemmPlan, OccupancyPlan):
     def fits(self) -> bool:
         has_room = self.shared_bytes <= self.hardware.shared_bytes and self.prefetched <= _MOST_PREFETCHED
         return has_room and not self.gemm.unmet_limit()
+
+    def takes_range(self) -> bool:
+        return self.fits()
 
     @property
     def variants(self) -> Sequence[Self]:
@@ -161,7 +165,7 @@ class StemPlan(GemmPlan, OccupancyPlan):
 
     @property
     def grid(self) -> int:
-        return self.sets * min(self.tiles, max(1, self.hardware.sm_count * self.blocks_per_sm // self.sets))
+        return self.sets * minimum(self.tiles, max(1, self.hardware.sm_count * self.blocks_per_sm // self.sets))
 
     def estimate_clocks(self) -> float:
         """The tile scheduler pays only where memory is the limit."""
@@ -183,15 +187,22 @@ class StemPlan(GemmPlan, OccupancyPlan):
         odd_tiles = costs.narrow_tile_slowdown if self.tile_w == 8 else 1
         return ceil(self.tiles / self.hardware.sm_count) * (tile + wait / self.blocks_per_sm) * odd_tiles
 
+    @property
+    def _own_values(self) -> dict[str, int]:
+        """The constants that only this method has."""
+        return {}
+
     def headers(self) -> dict[str, str]:
         gemm = self.gemm
-        values = self.config | self._tiles_by_axis | self._layout
+        values = self.config | self._layout | self._own_values
         values |= {"channels": self.problem.c, "words": self.pixel_bytes // 4}
         values["x_is_dense"] = not self.problem.view_of("x").stated()
         values |= self.values_of("slices", "tiles", "tiles_n", "blocks_per_sm", "grid", "shared_bytes")
         values |= dict(zip(("patch_d", "patch_h", "patch_w"), self.patch, strict=True))
         shape = Shape(Strides.of(self.problem.strides("x")), gemm.shape, gemm.window)
         macros = {"Fed": gemm.dtype, "SHAPE": shape.constant()}
+        for name, count in self._tiles_by_axis.items():
+            macros[f"{name.upper()}_DIVISOR"] = Divisor.of(count).constant()
         return {"constants.cuh": constants(values, macros), **types_header(self.problem)}
 
     def arguments(self, operands: Operands) -> Arguments:

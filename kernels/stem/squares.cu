@@ -6,6 +6,7 @@
 // the filters, in registers, so a warp's accumulators are 16 filters × 64 pixels.
 //
 // A row of a filter may end inside a chunk. Those tails read a second patch, in which the pixels past the end are zero.
+// A tail has TAIL pixels.
 #include "patch.cuh"
 #include "../shared/sm90.cuh"
 #include "../shared/vectors.cuh"
@@ -13,12 +14,11 @@
 
 constexpr int PER_CHUNK = 4 / WORDS;  // pixels
 constexpr int SQUARE_BYTES = 4 * SLOT_BYTES;
-constexpr int TAIL = SHAPE.window[2].taps.value % PER_CHUNK;
 
 static_assert(WARPS == 4 && TILE_N == 64 && TILE_H % 8 == 0, "one warpgroup multiplies 64 filters by whole squares");
-static_assert(sizeof(Fed) == 2 && sizeof(Out) == 2 && SHAPE.gemm.run == 8, "it stores 16-bit outputs, 8 at a time");
+SHAPE_ASSERT(sizeof(Fed) == 2 && sizeof(Out) == 2 && SHAPE.gemm.run == 8, "it stores 16-bit outputs, 8 at a time");
 static_assert(PREFETCH && !USES_RESIDUAL, "it always prefetches the patch, and never loads a residual");
-static_assert(SHAPE.window[2].stride * WORDS == 4 && PATCH_W % PER_CHUNK == 0, "windows must start at whole chunks");
+SHAPE_ASSERT(SHAPE.window[2].stride* WORDS == 4 && PATCH_W % PER_CHUNK == 0, "windows must start at whole chunks");
 static_assert(PATCH_BYTES <= TAILS_AT && (TAIL ? 2 : 1) * TAILS_AT <= STAGING_AT &&
                   STAGING_AT + 2 * SQUARE_BYTES <= NEXT_TILE_AT,
               "buffers in shared memory overlap");
@@ -110,15 +110,15 @@ INLINE void copy_out(const SquareDestination& to, char* slots) {
 // A patch is many short pieces of x, which DRAM serves badly. So each tile also prefetches an equal, contiguous share
 // of x into L2, a little before the tiles that need it.
 INLINE void prefetch_share(const Shape& shape, const In* x, u32 tile) {
-  const i64 size = shape.x.n * shape.gemm.n * sizeof(In) / 16 * 16, share = size / TILES / 16 * 16 + 16;
+  const i64 size = shape.x.n * shape.gemm.n * sizeof(In) / 16 * 16, share = PREFETCHED_BYTES;
   const i64 first = (tile + GRID / TILES_N / 2) * share;
   if (first < size) prefetch_bytes(reinterpret_cast<const char*>(x) + first, min(share, size - first));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    stem_fprop(const __grid_constant__ Pointers pointers) {
+    stem_fprop(GIVEN const __grid_constant__ Pointers pointers) {
   extern __shared__ __align__(128) char memory[];
-  constexpr Shape shape = SHAPE;
+  SHAPE_CONSTANT Shape shape = SHAPE;
   const GemmShape& p = shape.gemm;
   const int column = blockIdx.x % TILES_N * TILE_N, filter = column + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
   if (TAIL)

@@ -75,6 +75,12 @@ class SquaresPlan(StemPlan):
     def sets(self) -> int:
         return self.tiles_n
 
+    @property
+    def _own_values(self) -> dict[str, int]:
+        x_chunks = self.problem.n * self.problem.strides("x")[0] * ELEMENTS[self.problem.dtype].bytes // _CHUNK_BYTES
+        share = 0 if self.problem.view_of("x").stated() else (x_chunks // self.tiles + 1) * _CHUNK_BYTES
+        return {"tail": self.problem.filter[-1] % self.problem.stride[-1], "prefetched_bytes": share}
+
     def headers(self) -> dict[str, str]:
         return {**super().headers(), "wgmma.cuh": wgmma.header(self.gemm.dtype, 64, a_in_registers=True)}
 

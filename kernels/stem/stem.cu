@@ -58,9 +58,9 @@ INLINE void multiply(const Shape& shape, const char* memory, int column, Sum (&a
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
-    stem_fprop(const __grid_constant__ Pointers pointers) {
+    stem_fprop(GIVEN const __grid_constant__ Pointers pointers) {
   extern __shared__ __align__(128) char memory[];
-  constexpr Shape shape = SHAPE;
+  SHAPE_CONSTANT Shape shape = SHAPE;
   const GemmShape& p = shape.gemm;
   const int warp = threadIdx.x / 32;
   wait_for_last_kernel();

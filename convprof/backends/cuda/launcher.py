@@ -9,7 +9,7 @@ from functools import cache
 from itertools import accumulate
 from pathlib import Path
 from threading import Lock
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from convprof.backends.cuda.compilers import Binary
 from convprof.backends.cuda.driver import CudaError, checked
@@ -59,14 +59,23 @@ def recorded() -> Iterator[Recording]:
         _RECORDING.reset(token)
 
 
+class Gap(NamedTuple):
+    """A number in an argument that is filled in for each shape or call."""
+
+    offset: int
+    size: int  # in bytes
+    value: int
+
+
 class PackedStruct(bytes):
     """The bytes of an argument, with the offsets at which it holds pointers."""
 
     pointer_offsets: Sequence[int]
+    gaps: Sequence[Gap]
 
-    def __new__(cls, content: bytes, pointer_offsets: Sequence[int] = ()) -> Self:
+    def __new__(cls, content: bytes, pointer_offsets: Sequence[int] = (), gaps: Sequence[Gap] = ()) -> Self:
         packed = super().__new__(cls, content)
-        packed.pointer_offsets = pointer_offsets
+        packed.pointer_offsets, packed.gaps = pointer_offsets, gaps
         return packed
 
 
@@ -80,7 +89,12 @@ class PackedLaunch:
         self.pointer_words = [
             (start + offset) // 8
             for start, each in zip(starts, arguments, strict=True)
-            for offset in (each.pointer_offsets if isinstance(each, PackedStruct) else _pointer_offsets(each.__class__))
+            for offset in (each.pointer_offsets if isinstance(each, PackedStruct) else pointer_offsets(each.__class__))
+        ]
+        self.gaps = [
+            gap._replace(offset=start + gap.offset)
+            for start, each in zip(starts, arguments, strict=True)
+            for gap in (each.gaps if isinstance(each, PackedStruct) else ())
         ]
         self.words = (ctypes.c_uint64 * (size // 8)).from_buffer_copy(b"".join(padded))
         self.argument_words = [start // 8 for start in starts]
@@ -142,7 +156,7 @@ def _as_bytes(argument: Any) -> bytes:
 
 
 @cache
-def _pointer_offsets(ctype: Any) -> tuple[int, ...]:
+def pointer_offsets(ctype: Any) -> tuple[int, ...]:
     """Of each c_void_p in a ctypes type."""
     if issubclass(ctype, ctypes.Structure):
         members = [(getattr(ctype, name).offset, member) for name, member, *_ in ctype._fields_]
@@ -150,7 +164,7 @@ def _pointer_offsets(ctype: Any) -> tuple[int, ...]:
         members = [(index * ctypes.sizeof(ctype._type_), ctype._type_) for index in range(ctype._length_)]
     else:
         return (0,) * (ctype is ctypes.c_void_p)
-    return tuple(start + offset for start, member in members for offset in _pointer_offsets(member))
+    return tuple(start + offset for start, member in members for offset in pointer_offsets(member))
 
 
 @cache
@@ -177,7 +191,6 @@ Addresses = Sequence[int]
 
 # Probes start from a multiple of this, and go at most this far beyond it.
 PROBE_BYTES = 2**16
-_ODD = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31)  # so that each address moves by another amount
 
 
 @dataclass(frozen=True, slots=True)
@@ -208,7 +221,7 @@ def _content(launch: Launch) -> object:
 
 def _probe_shifts(alignments: Sequence[int]) -> Iterator[Addresses]:
     """First one that keeps 256 bytes, then every lesser alignment that a call may have, together and one by one."""
-    odds = _ODD[: len(alignments)]
+    odds = range(3, 3 + 2 * len(alignments), 2)  # so that each address moves by another amount
     step = 256
     while step >= min(alignments):
         yield [max(step, alignment) * odd for alignment, odd in zip(alignments, odds, strict=True)]
