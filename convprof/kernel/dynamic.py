@@ -143,11 +143,9 @@ class DynamicBuild:
         shape = shape_inputs(plain)
         for program in programs:
             if results := program.formula.results(shape):
-                steps = (step for each in (program, *programs) for step in (*each.launch, *each.prepare))
-                sizes = results[program.workspace_bytes], results[program.prepared_bytes]
-                shared_bytes = max(step.shared_bytes for step in program.launch)
-                state = cls(tuple(programs), program, shape)
-                return Built(state, [*dict.fromkeys(step.binary for step in steps)], *sizes, shared_bytes)
+                binaries = dict.fromkeys(binary for each in (program, *programs) for binary in each.binaries)
+                sizes = results[program.workspace_bytes], results[program.prepared_bytes], program.shared_bytes
+                return Built(cls(tuple(programs), program, shape), [*binaries], *sizes)
         raise Unsupported("this shape is beyond the limits of the dynamic build")
 
     def bind(self, operands: Operands) -> Bound:

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from functools import reduce
 from typing import Any, NamedTuple
 
-from convprof.kernel.symbols import LARGEST, OPERATIONS, Symbol, Symbols, key_of
+from convprof.kernel.symbols import FLOORS, LARGEST, OPERATIONS, Symbol, Symbols, key_of
 
 
 class Instruction(NamedTuple):
@@ -73,7 +73,7 @@ class Formula:
                 values.append(first if operation == "constant" else inputs.get(first, 0))
                 continue
             first, second = values[first], values[second]
-            if (operation == "at_most" and first > second) or (operation == "divide" and second < 1):
+            if (operation == "at_most" and first > second) or second < FLOORS.get(operation, -LARGEST):
                 return None
             values.append(0 if operation == "at_most" else OPERATIONS[operation](first, second))
             if abs(values[-1]) >= LARGEST:

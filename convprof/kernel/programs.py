@@ -80,6 +80,8 @@ class Program:
     launch: Sequence[Step]
     workspace_bytes: int  # a place in the formula, as is the next
     prepared_bytes: int
+    binaries: Sequence[Binary]  # as `build` gave them
+    shared_bytes: int
 
     @classmethod
     def of(
@@ -97,7 +99,8 @@ class Program:
             raise Unsupported("its grid is too large")
         formula, listed = Formula(symbols), list(layouts)
         prepare, launch = ([Step.of(each, listed, formula) for each in stage] for stage in stages)
-        return cls(formula, prepare, launch, formula.place(built.workspace_bytes), formula.place(built.prepared_bytes))
+        sizes = formula.place(built.workspace_bytes), formula.place(built.prepared_bytes)
+        return cls(formula, prepare, launch, *sizes, built.binaries, built.shared_bytes)
 
     @property
     def steps(self) -> list[Step]:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from functools import reduce
+from itertools import chain
 from math import gcd, prod
 from operator import add, floordiv, lshift, mul
 from typing import Any, NamedTuple, cast
@@ -23,12 +24,16 @@ OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "shift_left": lshift,
     "bit_length": lambda value, _: value.bit_length(),
 }
+FLOORS = {"divide": 1, "shift_left": 0}  # the least that the second operand may be
 
 Terms = dict[tuple[int, ...], int]  # a polynomial: the factor of each product of atoms
 
 
 class NotFixed(TypeError):
-    """Code needed the value of a symbol."""
+    """Code needed the value of the symbol that is its argument."""
+
+    def __str__(self) -> str:
+        return f"it needs a value that depends on {' and '.join(dict.fromkeys(_inputs(self.args[0])))}"
 
 
 class Atom(NamedTuple):
@@ -57,7 +62,8 @@ class Symbols:
         if atom.least == atom.most:
             return atom.least
         place = self._places.setdefault((atom.operation, *map(key_of, atom.operands)), len(self.atoms))
-        self.atoms[place:] = self.atoms[place:] or [atom]
+        if place == len(self.atoms):
+            self.atoms.append(atom)
         return self.polynomial({(place,): 1})
 
     def polynomial(self, terms: Terms) -> int:
@@ -138,9 +144,9 @@ class Symbol:
         return _operate("bit_length", maximum(cast(int, self), 0), 0)
 
     def __ge__(self, other: Any) -> bool:
-        low, high = bounds(self - other)
+        low, high = bounds(self - other) if isinstance(other, Symbol) else (end - other for end in bounds(self))
         if low < 0 <= high:
-            raise NotFixed(f"it compares a value that depends on {_inputs(self)}")
+            raise NotFixed(self)
         return low >= 0
 
     def __gt__(self, other: int) -> bool:
@@ -161,13 +167,10 @@ class Symbol:
         return self != 0
 
     def __index__(self) -> int:
-        raise NotFixed(f"it needs a value that depends on {_inputs(self)}")
+        raise NotFixed(self)
 
     def __str__(self) -> str:
         return str(int(self))
-
-    def __repr__(self) -> str:
-        return f"<depends on {_inputs(self)}>"
 
 
 class _Quotient(NamedTuple):
@@ -184,7 +187,7 @@ def _terms(value: object) -> Terms:
     if isinstance(value, Symbol):
         return value.terms
     if not isinstance(value, int):
-        raise NotFixed(f"it mixes a {type(value).__name__} with a value that is not known yet")
+        raise TypeError(f"a symbol can be combined only with whole numbers, and not with {value!r}")
     return {(): value}
 
 
@@ -193,22 +196,20 @@ def key_of(value: object) -> Hashable:
     return frozenset(value.terms.items()) if isinstance(value, Symbol) else value
 
 
-def _inputs(symbol: Symbol) -> str:
-    def names(value: object) -> Iterable[str]:
-        if isinstance(value, str):
-            yield value.rstrip("0123456789")
-        for atoms in value.terms if isinstance(value, Symbol) else ():
-            yield from (name for atom in atoms for each in symbol.symbols.atoms[atom].operands for name in names(each))
-
-    return " and ".join(dict.fromkeys(names(symbol)))
+def _inputs(value: object) -> Iterable[str]:
+    if isinstance(value, str):
+        yield value.rstrip("0123456789")
+    if isinstance(value, Symbol):
+        for atom in chain(*value.terms):
+            yield from chain(*map(_inputs, value.symbols.atoms[atom].operands))
 
 
 def _operate(operation: str, first: Any, second: Any) -> int:
     apply, symbol = OPERATIONS[operation], first if isinstance(first, Symbol) else second
     if not isinstance(symbol, Symbol):
         return apply(first, second)
-    # Each operation is monotonic in each operand, since a formula refuses a divisor under 1.
-    floor = 1 if operation == "divide" else -LARGEST
+    # Each operation is monotonic in each operand, given that a formula refuses a second one under its floor.
+    floor = FLOORS.get(operation, -LARGEST)
     ends = [apply(one, max(floor, other)) for one in bounds(first) for other in bounds(second)]
     usual = apply(typical(first), max(floor, typical(second)))
     return symbol.symbols.symbol_for(Atom(operation, (first, second), min(ends), max(ends), usual))
@@ -245,8 +246,7 @@ def most(value: int) -> int:
 
 
 def always_equal(first: int, second: int) -> bool:
-    difference = first - second
-    return not isinstance(difference, Symbol) and not difference
+    return first == second if is_fixed(first, second) else _terms(first) == _terms(second)
 
 
 def common_factor(*values: int) -> int:

@@ -8,9 +8,8 @@ problems:
     filter: 3
     pad: 1
     dtype: tf32
-    out_dtype: int8
-    epilogue: {expr: "4 * user.sawtooth(acc, 37.5)"}
+    out_dtype: uint8
+    epilogue: {expr: "4 * user.sawtooth(acc, scalar.period) + 128"}
     view: {y: {channels: 96, channel_offset: 32}}
-  - {name: blur3, groups: depthwise, filter: 3, pad: 1, dtype: fp32, layout: nchw}
-  - {name: blur5, groups: depthwise, filter: 5, pad: 2, dtype: fp32, layout: nchw}
-  - {name: blur7, groups: depthwise, filter: 7, pad: 3, dtype: fp32, layout: nchw}
+  - {name: any, k: 32, filter: 3, pad: 1, dtype: tf32, dynamic: all}
+  - {name: blur, groups: depthwise, filter: 3, pad: 1, dtype: fp32, layout: nchw, dynamic: [n, size, channels, filter, pad]}

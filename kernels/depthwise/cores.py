@@ -214,6 +214,7 @@ class CoresPlan(DepthwisePlan):
         (vector, rows, columns), work = self.thread, self._work
         weights = work.chunk_w * (work.chunk_h if self.shape.is_wgrad else min(work.chunk_h, rows))
         held = vector * (rows * columns + weights + min(work.columns, columns + 4))
+        held += 16 * ("channels" in self.problem.dynamic)  # for strides that are no constants
         return round_up(held + (48 if self.shape.is_wgrad or not self.stages else 24), 8)
 
     def headers(self) -> dict[str, str]:

@@ -23,13 +23,15 @@
 
 template <int COUNT> struct Words { u64 at[COUNT]; };
 
-#ifdef SCALARS_PARAMETER
 template <int INDEX> INLINE double scalar() {
-  double value;
+  double value = 0;
+#ifdef SCALARS_PARAMETER
   asm("ld.param.f64 %0, [" SCALARS_PARAMETER "+%1];" : "=d"(value) : "n"(8 * INDEX));
+#else
+  __trap();  // this kernel only shares its file with one that applies the epilogue
+#endif
   return value;
 }
-#endif
 
 #ifdef EXTENTS_PARAMETER
 // It is known to be at least LEAST, unless that is negative.

@@ -3,7 +3,6 @@
 import logging
 import tracemalloc
 from functools import partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -18,18 +17,6 @@ from tests.sample_kernels import full_form, short_form
 
 ON_GPU = pytest.mark.gpu
 equal = np.testing.assert_array_equal
-
-
-@pytest.fixture(params=["numpy", "torch", pytest.param("torch cuda", marks=ON_GPU), pytest.param("cupy", marks=ON_GPU)])
-def library(request):
-    """`put` copies a NumPy array into the library, and keeps its layout. `get` copies it back."""
-    name, _, device = request.param.partition(" ")
-    module = pytest.importorskip(name)
-    if name == "torch":
-        put, get = lambda array: module.from_numpy(array).to(device or "cpu", copy=True), lambda t: t.cpu().numpy()
-    else:
-        put, get = partial(module.array, order="K"), getattr(module, "asnumpy", np.array)
-    return SimpleNamespace(put=put, get=get)
 
 
 def by_channel(vector):

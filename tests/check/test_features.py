@@ -72,6 +72,38 @@ def test_a_condition_is_judged(run_cases, write, expr, computed, status):
     assert run_cases(layer, "--kernel", write("mine.py", source), "--check-only").statuses == {"mine": status}
 
 
+@on_each_device
+def test_uint8_outputs_and_scalars_pass(run_cases, kernel):
+    scaled = "epilogue.expr=scalar.gain*acc/16+scalar.mix*residual+bias"
+    problems = [
+        f"{SMALL} out_dtype=uint8 dtype=int8,fp16 op=all",
+        f"{SMALL} out_dtype=uint8,fp32 dtype=int8,bf16 {scaled}",
+    ]
+    result = run_cases(*problems, f"{SMALL} dtype=fp64 {scaled}", "--kernel", kernel, "--check-only")
+    assert [(case["status"], case["reason"]) for case in result.cases] == [("ok", None)] * 11
+
+
+@pytest.mark.parametrize(
+    ("computed", "status"),
+    [
+        ("(scalars['b'] * acc + scalars['a']).round().clip(0, 255)", "ok"),
+        ("(scalars['a'] * acc + scalars['b']).round().clip(0, 255)", "wrong"),
+        ("(scalars['b'] * acc + scalars['a']).round().astype(int) % 256", "wrong"),
+    ],
+)
+def test_swapped_scalars_and_a_uint8_that_wraps_are_wrong(run_cases, write, computed, status):
+    source = f"""
+        import numpy as np
+        DEVICE, FEATURES = "cpu", ("epilogue", "scalars")
+
+        def run(problem, x, w, y, scalars):
+            acc = np.einsum("nchw,kc->nkhw", x, w[:, :, 0, 0])
+            y[...] = {computed}
+        """
+    layer = "n=2 c=16 size=9 k=8 filter=1 dtype=fp32 out_dtype=uint8 epilogue.expr=scalar.b*acc+scalar.a"
+    assert run_cases(layer, "--kernel", write("mine.py", source), "--check-only").statuses == {"mine": status}
+
+
 def test_a_kernel_must_opt_in_to_a_feature(run_cases):
     result = run_cases(f"{SMALL} epilogue.bias=true", *kernel_arguments(["right"]))
     assert [case["reason"] for case in result.cases] == ["does not take epilogue; numpy takes this problem"]

@@ -3,7 +3,7 @@
 from convprof.kernel import Bound, Built, compile_cuda, launcher
 
 DEVICE = "cuda"
-FEATURES = ("epilogue", "view", "filter_scale")
+FEATURES = ("epilogue", "view", "filter_scale", "scalars")
 FIELDS = ("a", "b", "out", "bias", "residual", "scales", "a_offset", "b_offset", "out_offset")
 SOURCE = 'struct P { void* at[9]; }; struct Id { char text[16]; }; extern "C" __global__ void conv(P, Id) {}'
 
@@ -17,4 +17,9 @@ def build(problem, config, target):
 
 
 def bind(built, operands):
-    return Bound(launcher(built.binaries[0], "conv", 1, 1, [operands.pointers(*FIELDS), built.state.id.encode()]))
+    arguments = [
+        operands.pointers(*FIELDS),
+        built.state.id.encode(),
+        *[operands.packed_scalars()] * bool(operands.scalars),
+    ]
+    return Bound(launcher(built.binaries[0], "conv", 1, 1, arguments))

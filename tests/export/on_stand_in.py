@@ -10,7 +10,8 @@ import numpy as np
 from convprof.backends.cuda.launcher import packed_launches
 from convprof.backends.target import typical_target
 from convprof.check.operands import layouts_of
-from convprof.kernel import Operands, Tensor
+from convprof.export.samples import other_shapes
+from convprof.kernel import DynamicBuild, Operands, Tensor
 from convprof.kernel.catalog import select
 from convprof.kernel.loading import load
 from convprof.problems.sources import load_problems
@@ -71,20 +72,30 @@ def _barely_aligned(plain, built):
         for name, tensor in operands.tensors().items()
     }
     buffers = {name: getattr(operands, name) + 256 for name in ("workspace", "prepared")}
-    return Operands(**moved, **{name: at for name, at in buffers.items() if getattr(built, f"{name}_bytes")})
+    return Operands(
+        **moved,
+        scalars=operands.scalars,
+        **{name: at for name, at in buffers.items() if getattr(built, f"{name}_bytes")},
+    )
 
 
 def launches_from_python_and_c(selection, rows, folder):
-    """For each exported problem, what the driver gets from the kernel itself, and from the exported code."""
+    """For each exported problem, what the driver gets from the kernel itself, and from the exported code.
+
+    A dynamic problem is also launched at other shapes.
+    """
     exported, kernels, found = load(select([folder])[0]), {}, {}
-    for problem, row in zip(load_problems(*selection), rows, strict=True):
-        plain, target = problem.lowered(), typical_target(row["arch"])
+    stated = zip(load_problems(*selection), rows, strict=True)
+    for problem, other, row in ((each, other, row) for each, row in stated for other in (each, *other_shapes(each))):
+        plain, target = other.lowered(), typical_target(row["arch"])
         kernel = kernels[row["kernel"]] = kernels.get(row["kernel"]) or load(select([row["kernel"]])[0])
         assert {"prefix": row["prefix"]} in exported.configs(plain, target)
-        builds = kernel.build(plain, row["config"], target), exported.build(plain, {"prefix": row["prefix"]}, target)
+        built = kernel.build(problem.lowered(), row["config"], target)
+        built = DynamicBuild.built(built.state.programs, plain) if problem.dynamic else built
+        builds = built, exported.build(plain, {"prefix": row["prefix"]}, target)
         operands = _barely_aligned(plain, builds[0])
         bounds = kernel.bind(builds[0], operands), exported.bind(builds[1], operands)
-        sides = found[row["prefix"]] = [{"bytes": [each.workspace_bytes, each.prepared_bytes]} for each in builds]
+        sides = found[other.id] = [{"bytes": [each.workspace_bytes, each.prepared_bytes]} for each in builds]
         for name in ("prepare", "launch"):
             own = packed_launches(stage) if (stage := getattr(bounds[0], name)) else []
             sizes = [[end - start for start, end in pairwise([*each.argument_words, len(each.words)])] for each in own]
@@ -112,9 +123,11 @@ def run_self_check(library, selection, spoil=""):
             size = layouts[spoil].span_bytes - layouts[spoil].first_byte
             memory = np.frombuffer((ctypes.c_char * size).from_address(at[spoil]), "uint8")
             memory[...] = np.roll(memory, 8)
+        values = (ctypes.c_double * len(plain.scalars)).from_address(arguments[2]) if plain.scalars else ()
+        scalars = dict(zip(plain.scalars, values, strict=True))
         built = numpy.build(plain, {}, None)
         prepared = np.empty(built.prepared_bytes, "uint8")
-        bound = numpy.bind(built, Operands(**tensors, prepared=prepared.ctypes.data))
+        bound = numpy.bind(built, Operands(**tensors, prepared=prepared.ctypes.data, scalars=scalars))
         for stage in filter(None, (bound.prepare, bound.launch)):
             stage(0)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from convprof.backends.target import typical_target
 from convprof.kernel.catalog import select
 from convprof.kernel.loading import load
 from convprof.problems.sources import load_problems
@@ -84,6 +85,27 @@ def winner(kernel=ONE_THREAD, config=None, device="H100", arch="sm_90a", created
     return Winner(problem, device, kernel=traits.name, config=config, created=created, arch=arch, **(fields | others))
 
 
+@pytest.fixture
+def same_launches(export, stand_in):
+    """Asserts that they are the same. It gives the kernels, and how many shapes were compared."""
+
+    def run(sources, patterns, arch):
+        rows = export(*sources, *(f"--match={each}" for each in patterns), "--arch", arch)
+        comparing = f"""
+            import os
+            os.environ["CONVPROF_CACHE"] = {os.environ["CONVPROF_CACHE"]!r}
+            from tests.export.on_stand_in import launches_from_python_and_c
+            result = launches_from_python_and_c(({sources}, [], {patterns}), {rows}, "out")
+        """
+        found = stand_in.evaluate(comparing, capability=arch[3:5])
+        assert {name: from_c for name, (_, from_c) in found.items()} == {name: own for name, (own, _) in found.items()}
+        assert all(from_c["launch"] for _, from_c in found.values())
+        assert any(from_c["prepare"] for _, from_c in found.values())
+        return {row["kernel"] for row in rows}, len(found)
+
+    return run
+
+
 EVERY_KERNEL = ["dense.scale", "many.everything", "stem.everything", "grouped.wgrad", "depthwise.dgrad"]
 EVERY_KERNEL += ["causal-1d", "unaligned", "channels-first", "dgrad", "wgrad", "transposed", "volume-3d"]
 
@@ -95,19 +117,67 @@ EVERY_KERNEL += ["causal-1d", "unaligned", "channels-first", "dgrad", "wgrad", "
         ("sm_80", ["dense.scale", "wgrad"], {"mma"}),
     ],
 )
-def test_the_driver_gets_the_same_launches_from_c_as_from_python(export, stand_in, arch, patterns, kernels):
-    rows = export("fused", *(f"--match={each}" for each in patterns), "--arch", arch)
-    assert {row["kernel"] for row in rows} == kernels
-    comparing = f"""
-        import os
-        os.environ["CONVPROF_CACHE"] = {os.environ["CONVPROF_CACHE"]!r}
-        from tests.export.on_stand_in import launches_from_python_and_c
-        result = launches_from_python_and_c((["fused"], [], {patterns}), {rows}, "out")
+def test_the_driver_gets_the_same_launches_from_c_as_from_python(same_launches, arch, patterns, kernels):
+    assert same_launches(["fused"], patterns, arch)[0] == kernels
+
+
+def test_dynamic_shapes_and_scalars_give_the_same_launches_too(same_launches):
+    problems = [
+        f"{LAYER} dynamic=all epilogue.expr=scalar.b*acc+scalar.a",
+        f"{LAYER} dynamic=n+size op=wgrad",
+        f"{LAYER} dynamic=all transposed=true stride=2 output_pad=1",
+        "n=2 c=3 size=20 k=16 filter=3 dynamic=n+size",
+        "c=8 groups=depthwise size=[50] filter=4 layout=ncw dynamic=all filter_scale=true",
+        "c=8 size=5 k=4 filter=2 dtype=fp64 dynamic=n+size view.y.channels=7 view.y.channel_offset=1 layout=nchw",
+    ]
+    static = f"{LAYER} epilogue.expr=scalar.b*acc+scalar.a"
+    assert same_launches([*problems, static], [], "sm_90a") == (
+        {"hopper", "stem", "depthwise", "direct"},
+        3 * len(problems) + 1,
+    )
+
+
+def test_a_dynamic_export_takes_its_range_and_refuses_other_shapes(export, numbers_from):
+    export(
+        f"{LAYER} name=p layout=nchw",
+        "--dynamic",
+        "N, size,stride",
+        "--arch",
+        "sm_90a",
+        "--config",
+        "gather=false",
+        "--config",
+        "fold=0",
+    )
+    changes = {
+        "n = 1000": 0,
+        "size[0] = 1, s.size[1] = 999": 0,
+        "stride[1] = 8": 0,
+        "stride[1] = 9": INVALID_VALUE,  # beyond TMA
+        "n = 0": INVALID_VALUE,
+        "n = s.size[0] = s.size[1] = 2147483647": INVALID_VALUE,
+        "size[1] = -5": INVALID_VALUE,
+        "stride[0] = 0": INVALID_VALUE,
+        "c = 32": INVALID_VALUE,
+        "filter[0] = 1": INVALID_VALUE,
+        "output_pad[0] = 1": INVALID_VALUE,
+        "rank = 3": INVALID_VALUE,
+    }
+    calls = """
+        conv_p_kernel* kernel; size_t bytes = 0; conv_tensors t = {}; conv_shape s;
+        t.x = 16, t.w = 32, t.y = 48, t.workspace = 256, t.prepared = 512; conv_p_load(&kernel);
     """
-    found = stand_in.evaluate(comparing, capability=arch[3:5])
-    assert {name: from_c for name, (_, from_c) in found.items()} == {name: own for name, (own, _) in found.items()}
-    assert all(from_c["launch"] for _, from_c in found.values())
-    assert any(from_c["prepare"] for _, from_c in found.values())
+    calls += "".join(f"s = conv_p_shape, s.{each}; SHOW(conv_p_launch(0, kernel, &s, &t));" for each in changes)
+    calls += "s = conv_p_shape, s.n = 8, s.size[0] = 10; conv_p_workspace_bytes(kernel, &s, &bytes); SHOW(bytes);"
+    assert numbers_from(calls) == [[*changes.values(), 8 * 16 * 10 * 7 * 2]]
+
+
+def test_a_winner_made_dynamic_keeps_its_config_and_is_unchecked(export, table):
+    kernel, problem = load(select(["mma"])[0], "cpu"), load_problems([LAYER])[0]
+    config = kernel.configs(problem, typical_target("sm_90a"))[2]
+    (row,) = export(table(winner("mma", config)), "--dynamic", "n")
+    assert (row["kernel"], row["config"], row["checked_on"]) == ("mma", config, None)
+    assert "may differ in n." in Path("out/conv.h").read_text()
 
 
 @pytest.mark.parametrize("language", LANGUAGES)
@@ -118,7 +188,7 @@ def test_it_compiles_without_warnings_whatever_the_names(export, write, compile_
     assert len({row["prefix"] for row in rows}) == len(names)
     assert all(path.read_bytes().isascii() for path in Path("out").iterdir())
     assert '// "*/ #error\\\\"' in Path("out/conv.h").read_text()
-    export(LAYER, "--name", "Second", "--arch", "sm_90a", "--force")
+    export(f"{LAYER} dynamic=n epilogue.expr=scalar.int*acc", "--name", "Second", "--arch", "sm_90a", "--force")
     compile_c("out/conv.c", "out/Second.c", "out/conv_check.c", language=language)
 
 
@@ -150,6 +220,7 @@ def self_check(export, compile_c, stand_in):
 
 def test_the_self_check_passes_right_answers_and_frees_everything(self_check):
     sources = ["fused", "edge", *random_problems(seed=20, count=60)]
+    sources += [f"{LAYER} out_dtype=uint8 epilogue.expr=scalar.b*acc+scalar.a*residual+120"]
     assert self_check(sources) == (["ok"] * len(load_problems(sources)), "0 0 0")
 
 
@@ -320,6 +391,8 @@ def test_a_launch_that_c_cannot_repeat_is_refused_in_one_line(cli, write, bound,
         (["--arch", "sm_80", "--kernel", "hopper"], "on sm_80\n  hopper: "),
         (["--arch", "sm_80", "--kernel", ONE_THREAD, "--config", "blok=64"], "did you mean block?"),
         (["--arch", "sm_80", "--set", "n=2000000000"], "export's limit is 1 TB"),
+        (["--arch", "sm_80", "--dynamic", "n,sizes"], "--dynamic: got 'sizes'; did you mean size?"),
+        (["--arch", "sm_80", "--dynamic", "n", "--kernel", ONE_THREAD], "does not take dynamic"),
         (["--arch", "sm_11", "--kernel", ONE_THREAD], "cannot compile for sm_11"),
     ],
 )

@@ -88,6 +88,7 @@ RUNS = {
         {"method": "slide"},
         [f"n=3 c=24 groups=depthwise size={size} filter=5 stride=1,2 pad=2 op=wgrad" for size in ("19x21", "4x9x150")],
     ),
+    "depthwise-loops": ("depthwise", {"method": "loops"}, [f"{_DEPTHWISE} stride=2 op=fprop,dgrad dynamic=all"]),
     "simt": (
         "simt",
         {"split": "1"},

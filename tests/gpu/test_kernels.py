@@ -1,9 +1,13 @@
 import random
+from dataclasses import replace
 from functools import partial
 
 import pytest
 
+from convprof.problems.inline import to_inline
+from convprof.problems.sources import load_problems
 from tests.gpu.findings import failures, troubles
+from tests.gpu.quick import RUNS, arguments
 from tests.random_problems import depthwise_problems, grouped_problems, random_problems, wide_problems, with_any_storage
 
 pytestmark = pytest.mark.gpu
@@ -36,6 +40,22 @@ def test_every_config_passes_the_fused_problems_that_it_takes(run_cases, request
     result = run_cases("fused", "--kernel", kernel, "--tune", "full", "--check-only")
     assert (failures(result), result.exit_code) == ([], 0)
     assert {case["status"] for case in result.cases if case["name"].startswith(FUSED[kernel])} == {"ok"}
+
+
+WITHOUT_EPILOGUE = ("hopper-paired", "hopper-stack", "hopper-winograd-4", "depthwise-slide")
+
+
+@pytest.mark.parametrize("name", [name for name in RUNS if "dynamic" not in name and name not in WITHOUT_EPILOGUE])
+def test_each_method_takes_scalars_and_writes_uint8(run_cases, hopper, name):
+    kernel, pinned, problems = RUNS[name]
+    plain = [each for each in load_problems(problems) if each.op == "fprop"][:2]
+    problems = [to_inline(replace(each, epilogue=None)) for each in plain]
+    fused = ["--set", "epilogue.expr=relu(scalar.gain*acc+bias-scalar.shift)+9"]
+    fused += ["--set", "out_dtype=uint8"] * (
+        name not in ("hopper-swapped", "stem-wgmma", "simt-split") and "winograd" not in name
+    )
+    result = run_cases(*arguments(kernel, pinned, problems), *fused)
+    assert (troubles(result), result.exit_code) == ([], 0)
 
 
 def test_filters_of_over_a_billion_elements(run_cases, hopper):

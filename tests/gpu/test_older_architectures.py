@@ -2,19 +2,49 @@
 
 import pytest
 
-from tests.gpu.findings import failures
+from convprof.backends.cuda.compilers import nvrtc_version
+from tests.gpu.findings import failures, troubles
 from tests.random_problems import wide_problems
 from tests.sample_kernels import ROOT
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_80", "sm_86"])
+@pytest.fixture(params=["sm_70", "sm_75", "sm_80", "sm_86"])
+def arch(request):
+    if request.param == "sm_70" and not nvrtc_version().startswith("12."):
+        pytest.skip("needs CUDA 12's NVRTC")
+    return request.param
+
+
 def test_the_first_choices_pass_edge(run_cases, arch):
     result = run_cases("edge", "--arch", arch, "--kernel", "own", "--tune", "off", "--check-only")
     assert (failures(result), result.exit_code) == ([], 0)
     passed = {case["kernel"] for case in result.cases if case["status"] == "ok"}
     assert passed >= {"direct", "simt", "mma", "depthwise"} and "hopper" not in passed
+
+
+def test_each_of_mmas_tilings_passes_in_every_op(run_cases, arch):
+    result = run_cases(
+        "n=3 c=136 size=15x13 k=152 filter=3 pad=1 op=all",
+        "--arch",
+        arch,
+        "--kernel",
+        "mma",
+        "--config",
+        "shapes=compiled",
+        "--tune",
+        "full",
+        "--check-only",
+    )
+    assert (troubles(result), result.exit_code) == ([], 0)
+
+
+def test_a_short_fuzz_finds_nothing(cli, arch):
+    result = cli(
+        "fuzz", "--kernel", "own", "--device", "cuda", "--arch", arch, "--problems", 30, "--jobs", 2, "--budget", 600
+    )
+    assert result.exit_code == 0, result.stdout
 
 
 def test_mma_takes_random_problems_on_turing(run_cases):

@@ -17,6 +17,7 @@ import pytest
 from cuda.bindings import driver
 
 import convprof.kernel
+from convprof.backends.cuda.launcher import current_recording, launcher
 from convprof.backends.target import typical_target
 from convprof.kernel import ROLES, Binary, Operands, Tensor
 from convprof.kernel.catalog import select
@@ -43,6 +44,8 @@ def _compile(source, target, **options):
 
 
 def _launcher(binary, function, grid, block, arguments, shared_bytes=0, early=False):
+    if current_recording():  # a dynamic build is being traced
+        return launcher(binary, function, grid, block, arguments, shared_bytes, early)
     packed = b"".join(bytes(each) + bytes(-len(bytes(each)) % 8) for each in arguments)
     return lambda launches: launches.append([function, grid, block, shared_bytes, early, _digest(packed)])
 
@@ -87,7 +90,12 @@ def operands_of(problem):
         tensors["bias"] = Tensor(next(addresses), out.shape[1:2], (1,), problem.bias_dtype, "cuda")
     if problem.filter_scale:
         tensors["scales"] = Tensor(next(addresses), (problem.k,), (1,), "fp32", "cuda")
-    return Operands(**tensors, workspace=14 << 40, prepared=15 << 40)
+    return Operands(
+        **tensors,
+        workspace=14 << 40,
+        prepared=15 << 40,
+        scalars={name: -1.25 * (1 + index) for index, name in enumerate(problem.scalars)},
+    )
 
 
 def launches_of(kernel, problem, config):

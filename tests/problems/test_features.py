@@ -153,3 +153,31 @@ def test_a_bad_feature_is_refused_with_its_fix(refusal, text, message):
 )
 def test_a_bad_expression_is_refused_with_its_fix(refusal, expr, message):
     assert message in refusal(yaml=DEFAULTS + f'  - epilogue: {{expr: "{expr}"}}')
+
+
+@pytest.mark.parametrize("text", ["dynamic=size+n", "dynamic=N,size", "dynamic=[batch, size]", "dynamic=n+size+n"])
+def test_dynamic_fields_read_the_same_however_they_are_spelled(rows, text):
+    (row,) = rows(yaml=DEFAULTS + "  - dynamic: [n, size]")
+    assert (row["name"], row["dynamic"]) == ("c8-9x9-k16-f3-any_n+size", ["n", "size"])
+    assert rows(f"{BASE} {text}") == rows(yaml=DEFAULTS + "  - dynamic: size, n") == [row]
+
+
+def test_dynamic_is_swept_if_a_value_is_more_than_a_name(rows):
+    plain, *others = rows(f"{BASE} dynamic=none,n,all")
+    assert plain == rows(BASE)[0]
+    assert [len(row["dynamic"]) for row in others] == [1, 6]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("dynamic=dilation", "all, none, or some of n, size"),
+        ("epilogue.expr=acc*scalar", "write scalar.NAME"),
+        ("epilogue.expr=acc*scalar.1a", "write scalar.NAME"),
+        ("epilogue.expr=acc" + "".join(f"+scalar.s{index}" for index in range(9)), "has 9 scalars, and the limit is 8"),
+        ("dtype=uint8", "expected fp64"),
+    ],
+)
+def test_bad_dynamic_fields_and_scalars_are_refused(cli, text, message):
+    result = cli("problems", f"{BASE} {text}")
+    assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
