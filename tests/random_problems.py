@@ -37,6 +37,8 @@ def _problem(rng):
     }
     if dtype != "fp64" and rng.random() < 0.4:
         fields["out_dtype"] = rng.choice([each for each in INPUT_DTYPES if each != "fp64"])
+        if fields["out_dtype"] == "int8" and fields["n"] == 1:
+            fields["out_dtype"] = "uint8"
     if transposed:
         fields |= {"transposed": "true", "output_pad": list(output_pad)}
     return " ".join(f"{name}={str(value).replace(' ', '')}" for name, value in fields.items())

@@ -27,7 +27,7 @@ def fitting(ctype: Any, value: Any) -> Any:
     """The value, which must fit this integer type. ctypes would drop its high bits in silence."""
     least, most = _limits(ctype)
     if exceeds(value, most) or exceeds(least, value):
-        raise OverflowError(f"{value!r} does not fit a field of type {ctype.__name__}")
+        raise OverflowError(f"{value!r} does not fit a field of type {ctype.__name__.removeprefix('c_')}")
     return value
 
 

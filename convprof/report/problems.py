@@ -65,7 +65,7 @@ def problem_row(problem: Problem) -> dict[str, Any]:
         "epilogue": problem.epilogue.stated() if problem.epilogue else None,
         "filter_scale": problem.filter_scale,
         "view": problem.view.stated() if problem.view else None,
-        "dynamic": list(problem.dynamic),
+        "dynamic": "+".join(problem.dynamic) or None,
         "out_size": list(problem.out_size),
         "count": problem.count,
         "flops": problem.flops,

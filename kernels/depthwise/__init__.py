@@ -2,7 +2,7 @@
 
 from convprof.kernel import Problem, Target, always_equal, exceeds
 
-from ..shared.planning import Family
+from ..shared.family import Family
 from .bands import BandsPlan
 from .blocks import shape_of
 from .cores import CoresPlan

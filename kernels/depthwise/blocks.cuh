@@ -4,8 +4,7 @@
 // tile. The source is the tensor that the filter slides over: x, or dy for dgrad. A tile's patch is the part of the
 // source that it reads, halo included. A constant that ends in _AT is an offset into shared memory, in bytes.
 //
-// Where the size is dynamic, an axis such as H has 0 for its `size`, `out` and `tiles`. H_SIZE and H_OUT are always
-// right.
+// With a dynamic size, an axis such as H has 0 for its `size`, `out` and `tiles`. H_SIZE and H_OUT always hold them.
 //
 // blocks.py generates constants.cuh, and defines the fields of each struct that has FIELDS.
 #pragma once

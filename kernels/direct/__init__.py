@@ -21,8 +21,9 @@ from convprof.kernel import (
     typical,
 )
 
+from ..shared.family import Family
 from ..shared.hardware import Hardware
-from ..shared.planning import Arguments, DeviceFunction, Family, Plan
+from ..shared.planning import Arguments, DeviceFunction, Plan
 from ..shared.split_k import Reducer, Reduction
 from ..shared.structs import I64, Pointer, Struct, constants
 

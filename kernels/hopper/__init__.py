@@ -2,8 +2,8 @@
 
 from convprof.kernel import ELEMENTS, Problem, Target
 
+from ..shared.family import Family
 from ..shared.patches import with_patches_as_channels
-from ..shared.planning import Family
 from .load_modes import PLANES_DTYPES, LoadMode, gemm_of
 from .plan import ForwardPlan
 from .planes_plan import PlanesPlan

@@ -14,9 +14,11 @@ def ranges_of(problem: Problem) -> list[ShapeRange]:
     The problem of each is the nearest to the stated one that is aligned no better than its range.
     """
     whole = VECTOR_BYTES // min(ELEMENTS[problem.dtype].bytes, ELEMENTS[problem.out_dtype].bytes)
-    is_planes = problem.is_depthwise and not problem.channels_last
-    has_channels = "channels" in problem.dynamic and not is_planes
-    has_width = "size" in problem.dynamic and (not problem.channels_last or problem.c == problem.k == 1)
+    # Never both, so that a change of size alone cannot lead to code that prepares the filters in another way.
+    has_channels = "channels" in problem.dynamic and problem.channels_last
+    has_width = (
+        "size" in problem.dynamic and not has_channels and (not problem.channels_last or problem.c == problem.k == 1)
+    )
     counts = (
         (problem.groups,) * 2 if problem.is_depthwise else (problem.c // problem.groups, problem.k // problem.groups)
     )

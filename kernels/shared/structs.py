@@ -7,7 +7,7 @@ the struct the size and the offsets that are used here to pack it.
 import ctypes
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Annotated, Any, NamedTuple, Self, TypeVar, cast, get_args, get_origin, get_type_hints
 
 from convprof.kernel import Operands, fitting, is_fixed, pack
@@ -19,9 +19,6 @@ from .given import number_text
 class Scalar:
     name: str
     ctype: Any
-
-    def checked(self, value: int) -> int:
-        return cast(int, fitting(self.ctype, value))
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,7 +124,7 @@ def _field(hint: Any) -> _Field:
         return each._replace(ctype=each.ctype * note, plain=lambda all: (*map(each.plain, all),), extent=f"[{note}]")
     if issubclass(base, Struct):
         return _Field(base.__name__, _ctype(base), Struct.plain, struct=base)
-    return _Field(note.name, note.ctype, note.checked)
+    return _Field(note.name, note.ctype, partial(fitting, note.ctype))
 
 
 @_once

@@ -2,8 +2,8 @@
 
 from convprof.kernel import Problem, Target
 
+from ..shared.family import Family
 from ..shared.gemm import unmet_tensor_core_need
-from ..shared.planning import Family
 from .plan import StemPlan
 from .squares import SquaresPlan
 

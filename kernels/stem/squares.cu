@@ -18,7 +18,7 @@ constexpr int SQUARE_BYTES = 4 * SLOT_BYTES;
 static_assert(WARPS == 4 && TILE_N == 64 && TILE_H % 8 == 0, "one warpgroup multiplies 64 filters by whole squares");
 SHAPE_ASSERT(sizeof(Fed) == 2 && sizeof(Out) == 2 && SHAPE.gemm.run == 8, "it stores 16-bit outputs, 8 at a time");
 static_assert(PREFETCH && !USES_RESIDUAL, "it always prefetches the patch, and never loads a residual");
-SHAPE_ASSERT(SHAPE.window[2].stride* WORDS == 4 && PATCH_W % PER_CHUNK == 0, "windows must start at whole chunks");
+SHAPE_ASSERT(4 == SHAPE.window[2].stride * WORDS && PATCH_W % PER_CHUNK == 0, "windows must start at whole chunks");
 static_assert(PATCH_BYTES <= TAILS_AT && (TAIL ? 2 : 1) * TAILS_AT <= STAGING_AT &&
                   STAGING_AT + 2 * SQUARE_BYTES <= NEXT_TILE_AT,
               "buffers in shared memory overlap");

@@ -4,6 +4,7 @@ import random
 import shutil
 import struct
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from math import prod
@@ -12,7 +13,7 @@ import numpy as np
 import pytest
 
 from convprof.backends.target import typical_target
-from convprof.kernel import CompileError, Target, compile_cuda
+from convprof.kernel import CompileError, DynamicBuild, Target, compile_cuda
 from convprof.kernel.catalog import select
 from convprof.kernel.loading import load
 from convprof.problems.sources import load_problems
@@ -20,6 +21,7 @@ from kernels import mma, simt
 from kernels.shared.gemm import Gemm
 from kernels.shared.patches import with_patches_as_channels
 from kernels.shared.structs import Divisor, Strides, structs_header
+from tests.kernels.pins import H100, recording
 from tests.random_problems import depthwise_problems, grouped_problems, random_problems, wide_problems
 from tests.sample_kernels import ROOT
 
@@ -207,3 +209,27 @@ def test_the_source_hash_covers_the_shared_folder(tmp_path):
         (kernels / name).write_text((kernels / name).read_text() + "\n")
         hashes.append(source_hash())
     assert len(set(hashes)) == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [
+        ("mma", "c=16 k=16 filter=1 dynamic=n+size+channels"),
+        ("hopper", "c=32 k=16 filter=3 op=dgrad dynamic=all"),
+        ("depthwise", "c=8 groups=depthwise filter=3 pad=1 dynamic=all"),
+    ],
+)
+@pytest.mark.parametrize("layout", ["nhwc", "nchw"])
+def test_another_batch_or_size_needs_no_other_preparation(name, layer, layout):
+    def preparation(problem):
+        built = DynamicBuild.built(programs, problem)
+        return built.prepared_bytes, [step.function for step in built.state.chosen.prepare]
+
+    (stated,) = load_problems([f"{layer} n=2 size=16 layout={layout}"])
+    with recording():
+        kernel = load(select([name])[0], "cpu")
+        programs = kernel.build(stated, kernel.configs(stated, H100)[0], H100).state.programs
+    wider = [replace(stated, filter=(taps, taps), pad=((taps // 2,) * 2,) * 2) for taps in (4, 5)]
+    for problem in [stated, *wider * ("filter" in stated.dynamic)]:
+        others = [replace(problem, n=n, size=size) for n, size in ((1, (7, 7)), (50, (6, 12)), (3, (9, 64)))]
+        assert [*map(preparation, others)] == [preparation(problem)] * 3

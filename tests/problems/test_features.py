@@ -158,14 +158,14 @@ def test_a_bad_expression_is_refused_with_its_fix(refusal, expr, message):
 @pytest.mark.parametrize("text", ["dynamic=size+n", "dynamic=N,size", "dynamic=[batch, size]", "dynamic=n+size+n"])
 def test_dynamic_fields_read_the_same_however_they_are_spelled(rows, text):
     (row,) = rows(yaml=DEFAULTS + "  - dynamic: [n, size]")
-    assert (row["name"], row["dynamic"]) == ("c8-9x9-k16-f3-any_n+size", ["n", "size"])
+    assert (row["name"], row["dynamic"]) == ("c8-9x9-k16-f3-any_n+size", "n+size")
     assert rows(f"{BASE} {text}") == rows(yaml=DEFAULTS + "  - dynamic: size, n") == [row]
 
 
 def test_dynamic_is_swept_if_a_value_is_more_than_a_name(rows):
     plain, *others = rows(f"{BASE} dynamic=none,n,all")
     assert plain == rows(BASE)[0]
-    assert [len(row["dynamic"]) for row in others] == [1, 6]
+    assert [row["dynamic"] for row in others] == ["n", "n+size+channels+filter+stride+pad"]
 
 
 @pytest.mark.parametrize(

@@ -114,6 +114,8 @@ def _values(row: Row, meanings: Mapping[int, str]) -> dict[str, str]:
     # A layer's bias is often repeated in the rows of its gradients, where it takes no part.
     if "epilogue.bias" in values and OP_ALIASES.get(op := values.get("op", "").lower(), op) in ("dgrad", "wgrad"):
         del values["epilogue.bias"]
+    if values.get("dynamic", "").lower() in ("true", "yes", "1", "no", "0"):  # some flag, such as a kernel's config has
+        del values["dynamic"]
     return implied | values
 
 
