@@ -24,6 +24,15 @@ class ShapeRange:
     k_multiple: int = 1
     width_multiple: int = 1  # of the size of the innermost axis
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether it is known to hold no shape, as when a view has no room for one of the multiples."""
+        try:
+            symbolic_problem(self, Symbols())
+        except Unsupported:
+            return True
+        return False
+
 
 def shape_inputs(problem: Problem) -> dict[str, int]:
     """Its numbers, by their names in SHAPE_INPUTS."""

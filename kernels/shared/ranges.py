@@ -30,7 +30,7 @@ def ranges_of(problem: Problem) -> list[ShapeRange]:
             problem, size=(*problem.size[:-1], width), c=problem.c // counts[0] * c, k=problem.k // counts[1] * k
         )
         found.append(ShapeRange(replace(nearest, groups=c) if problem.is_depthwise else nearest, *multiples))
-    return found
+    return [each for each in found if not each.is_empty]
 
 
 def _aligned_to(value: int, multiple: int, most: int) -> int:

@@ -215,6 +215,7 @@ def test_the_source_hash_covers_the_shared_folder(tmp_path):
     ("name", "layer"),
     [
         ("mma", "c=16 k=16 filter=1 dynamic=n+size+channels"),
+        ("mma", "c=3 k=16 filter=1 dynamic=n+size+channels view.x.channels=5"),
         ("hopper", "c=32 k=16 filter=3 op=dgrad dynamic=all"),
         ("depthwise", "c=8 groups=depthwise filter=3 pad=1 dynamic=all"),
     ],
