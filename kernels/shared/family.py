@@ -14,6 +14,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from itertools import islice
 from operator import itemgetter
+from threading import Lock
+from typing import TypeVar
 
 from convprof.kernel import (
     Binary,
@@ -46,6 +48,7 @@ from .ranges import ranges_of
 from .structs import Struct, structs_header
 
 _Compiler = Callable[..., Binary]
+_Result = TypeVar("_Result")
 
 _OPTIONS = ("-default-device",)  # NVRTC otherwise takes a generic lambda for host code
 _REPEAT_PENALTY = 1.03
@@ -139,9 +142,7 @@ class Family:
     @cached_property
     def _compiled_program(self) -> Callable[[ShapeRange, str, Target], Program]:
         """It takes the config as JSON. Configs share the programs of the ranges that they leave to others."""
-        return lru_cache(maxsize=64)(
-            lambda shapes, config, target: self._program(shapes, json.loads(config), target, compile_cuda)
-        )
+        return _once(lambda shapes, config, target: self._program(shapes, json.loads(config), target, compile_cuda))
 
     def _ranges(self, problem: Problem, config: Config, target: Target) -> Iterator[tuple[ShapeRange, Config]]:
         """From the narrowest to the whole, each with its config."""
@@ -164,7 +165,7 @@ class Family:
                     return plan.config
             raise Unsupported("it has no config for a part of the range")
 
-        return lru_cache(maxsize=64)(first)
+        return _once(first)
 
     def _takes(self, shapes: ShapeRange, config: Config, target: Target) -> bool:
         """Nothing is compiled."""
@@ -217,6 +218,17 @@ def _bind(built: Built, operands: Operands) -> Bound:
             launches.append(launcher(binary, each.function, *how, each.starts_early and call.hardware.starts_early))
             operands = each.passed_on(operands)
     return Bound(in_order(launch), in_order(prepare) if prepare else None)
+
+
+def _once(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Cached. Configs are built side by side, so a thread waits for a result that another is working out."""
+    cached, lock_for = lru_cache(maxsize=64)(function), lru_cache(maxsize=64)(lambda *_: Lock())
+
+    def call(*arguments: Hashable) -> _Result:
+        with lock_for(*arguments):
+            return cached(*arguments)
+
+    return call
 
 
 def _scored(plans: Iterable[Plan]) -> list[tuple[Plan, float]]:
