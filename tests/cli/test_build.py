@@ -1,3 +1,4 @@
+import re
 import shlex
 import shutil
 from importlib import import_module
@@ -96,6 +97,14 @@ def test_emit_writes_a_source_that_stands_alone_with_its_ptx_and_sass(cli, kerne
     assert (row["function"], row["registers"]) in [
         (each.function, each.registers) for each in recompiled(folder).resources
     ]
+
+
+def test_a_users_function_compiles_to_the_same_instructions_as_its_built_in_equal(cli):
+    problem = "n=8 c=64 size=28 k=64 filter=3 pad=1 epilogue.expr=silu(acc+bias),user.silu(acc+bias)"
+    options = ["--functions", EXAMPLES.with_name("benchmarks") / "silu.py", "--kernel", "hopper", "--tune", "off"]
+    assert cli("build", problem, *options, "--emit", "out").exit_code == 0
+    built_in, users = (re.findall(r"/\*[0-9a-f]{4}\*/.*;", path.read_text()) for path in Path("out").glob("*/*.sass"))
+    assert built_in == users != []
 
 
 def test_emit_keeps_headers_from_elsewhere_and_a_kernels_name_inside_its_folder(cli, write):
