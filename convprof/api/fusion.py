@@ -15,7 +15,7 @@ from convprof.problems.epilogue import parse
 from convprof.problems.importers.findings import Fields, fields_of
 from convprof.problems.mistakes import Mistake, shortened
 from convprof.problems.problem import Problem
-from convprof.problems.values import read_dynamic
+from convprof.problems.values import DTYPE_ALIASES, read_dynamic
 
 EpilogueArgument = str | Mapping[str, object] | None
 DynamicArgument = str | Iterable[str] | None
@@ -48,7 +48,8 @@ def scalar_words(names: Sequence[str], scalars: ScalarsArgument) -> list[int]:
     """The bits of a call's scalars, in the order of the problem's `names`."""
     if scalars is None and not names:
         return []
-    given = {str(name).lower(): value for name, value in scalars.items()} if isinstance(scalars, Mapping) else None
+    is_whole = isinstance(scalars, Mapping) and len(scalars) == len(names)
+    given = {str(name).lower(): value for name, value in (scalars or {}).items()} if is_whole else None
     if given is None or given.keys() != set(names):
         wanted = ", ".join(f'"{name}": 1.0' for name in names)
         advice = f"pass scalars={{{wanted}}}" if names else 'leave it out, or use them, as in "acc * scalar.gain"'
@@ -58,7 +59,10 @@ def scalar_words(names: Sequence[str], scalars: ScalarsArgument) -> list[int]:
     for name, value in given.items():
         if not isinstance(value, float | Real):
             raise MismatchError(f"the scalar {name} is a {type(value).__name__}; pass a number on the host")
-    return [scalar_word(given[name]) for name in names]
+    try:
+        return [scalar_word(float(given[name])) for name in names]
+    except OverflowError:
+        raise MismatchError("a scalar is too large for a float") from None
 
 
 def require_all_used(problem: Problem, given: Collection[str]) -> None:
@@ -93,7 +97,9 @@ def _out_dtype(stated: object, dtype: str) -> str | None:
     """None for the default, so that float32 on tf32 inputs is the same problem as no `out_dtype`."""
     if stated is None:
         return None
-    if not (isinstance(stated, str) and stated in ELEMENTS):
+    if isinstance(stated, str) and (word := stated.strip().lower()) in (*ELEMENTS, *DTYPE_ALIASES):
+        stated = DTYPE_ALIASES.get(word, word)
+    else:
         with suppress(TypeError, ValueError):  # PyTorch's types are not NumPy's
             stated = np.dtype(stated)  # type: ignore[call-overload]
     name = dtype_named(str(stated))

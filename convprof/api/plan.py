@@ -163,10 +163,12 @@ class ConvPlan:
     def _statement_for(self, x: TensorView) -> Statement:
         own, dynamic = self._statement.x_shape, self.problem.dynamic
         may_differ = ("n" in dynamic, False, *["size" in dynamic] * (len(own) - 2))
-        fits = len(x.shape) == len(own) and all(
-            may or x.shape[axis] == own[axis] for axis, may in enumerate(may_differ)
-        )
-        require_fit(self._case, "x", x, shape=x.shape if fits else own)
+        if len(x.shape) != len(own):
+            raise MismatchError(
+                f"input has {len(x.shape) - self._unbatched} axes, and must have {len(own) - self._unbatched}"
+            )
+        wanted = tuple(size if may else fixed for size, fixed, may in zip(x.shape, own, may_differ, strict=True))
+        require_fit(self._case, "x", x, shape=wanted)
         return replace(self._statement, x_shape=x.shape)
 
     def _case_for(self, problem: Problem, stream: int) -> BuiltCase:

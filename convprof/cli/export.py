@@ -32,8 +32,9 @@ _TIMEOUT_S = 120
 @click.option("--arch", "archs", multiple=True, metavar="ARCH", help="Such as sm_80 or sm_90a. Repeatable.")
 @click.option(
     "--dynamic",
+    multiple=True,
     metavar="FIELDS",
-    help="What may differ from call to call, such as n,size. Also channels, filter, stride and pad, or all.",
+    help="What may differ from call to call: n, size, channels, filter, stride, pad, or all. Repeatable.",
 )
 @click.option(
     "--kernel",
@@ -51,7 +52,7 @@ def export(
     output: Path,
     name: str,
     archs: tuple[str, ...],
-    dynamic: str | None,
+    dynamic: tuple[str, ...],
     kernels: tuple[str, ...],
     pinned: dict[str, str],
     device: str,
@@ -78,7 +79,7 @@ def export(
     # hopper's instructions need sm_90a, and every GPU that runs sm_90 has them.
     targets = [typical_target(arch) for arch in dict.fromkeys("sm_90a" if each == "sm_90" else each for each in archs)]
     table, refs = _tuning_table(selection, pinned), select(kernels or ["own"])
-    fields = None if dynamic is None else _dynamic_fields(dynamic)
+    fields = _dynamic_fields(dynamic) if dynamic else None
     problems = [] if table else selection.problems()
     if fields is not None:
         problems = list(dict.fromkeys(replace(problem, dynamic=fields) for problem in problems))
@@ -115,12 +116,13 @@ def export(
         notice(f"first choices are unchecked; on a GPU, build and run {name}_check, or pass {output} to run --kernel")
 
 
-def _dynamic_fields(text: str) -> tuple[str, ...]:
+def _dynamic_fields(texts: tuple[str, ...]) -> tuple[str, ...]:
     from convprof.problems.mistakes import Mistake
+    from convprof.problems.problem import in_dynamic_order
     from convprof.problems.values import read_dynamic
 
     try:
-        return read_dynamic(text)
+        return in_dynamic_order([name for text in texts for name in read_dynamic(text)])
     except Mistake as mistake:
         raise InputError(f"--dynamic: {mistake}") from None
 

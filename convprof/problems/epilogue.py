@@ -107,6 +107,8 @@ def parse(text: str) -> Node:
         raise Mistake("must use acc, the convolution's sum, as in acc / 64 + bias")
     if len(tree.scalars) > MOST_SCALARS:
         raise Mistake(f"has {len(tree.scalars)} scalars, and the limit is {MOST_SCALARS}")
+    if len(spelled := {each for each in _TOKEN.findall(text) if each.lower().startswith(SCALAR)}) > len(tree.scalars):
+        raise Mistake(f"has the scalars {', '.join(sorted(spelled))}; case does not tell names apart, so rename one")
     return tree
 
 

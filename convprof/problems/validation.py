@@ -168,7 +168,10 @@ def _type_faults(problem: Problem) -> Iterator[Fault]:
     elif problem.dtype != "fp64" and problem.out_dtype == "fp64":
         yield Key("out_dtype"), f"fp64 needs fp64 inputs, and dtype is {problem.dtype}; use fp32"
     elif problem.dtype != "int8" and problem.out_dtype == "int32":
-        yield Key("out_dtype"), f"int32 needs int8 inputs, and dtype is {problem.dtype}; use a float type or int8"
+        yield (
+            Key("out_dtype"),
+            f"int32 needs int8 inputs, and dtype is {problem.dtype}; use a float type, int8 or uint8",
+        )
 
 
 def _geometry_faults(problem: Problem) -> Iterator[Fault]:

@@ -94,7 +94,7 @@ _WORDS = {
 }
 # The names of types that CUTLASS and oneDNN share.
 SHORT_DTYPES = {"f64": "fp64", "f32": "fp32", "f16": "fp16", "bf16": "bf16", "s8": "int8", "s32": "int32"}
-_DTYPE_ALIASES = SHORT_DTYPES | {
+DTYPE_ALIASES = SHORT_DTYPES | {
     alias: name
     for name, aliases in {
         "fp64": "float64 double",
@@ -121,8 +121,8 @@ OP_ALIASES = {
 }
 _ALIASES = {
     "op": OP_ALIASES,
-    "dtype": _DTYPE_ALIASES,
-    "out_dtype": _DTYPE_ALIASES,
+    "dtype": DTYPE_ALIASES,
+    "out_dtype": DTYPE_ALIASES,
     "layout": {"channels_last_3d": "ndhwc", "nlc": "nwc", "ncl": "ncw"},
 }
 _DYNAMIC_ALIASES = {"batch": "n", "c": "channels", "k": "channels", "kernel_size": "filter", "padding": "pad"}

@@ -30,7 +30,8 @@ def test_a_plan_refuses_what_is_not_dynamic():
     small, large = plan(tensor(2, 8, 3, 3)), tensor(2, 8, 9, 9)
     plan(large)
     wrong = {
-        r"must be float32 \[2, 8, 5, 6\]": (tensor(3, 8, 5, 6),),
+        r"must be float32 \[2, 8, 7, 6\]": (tensor(3, 4, 7, 6),),
+        "input has 3 axes, and must have 4": (tensor(8, 5, 6),),
         r"must be float32 \[2, 8, 9, 9\]": (half(2, 8, 9, 9),),
         "there is no output": (tensor(2, 8, 2, 9),),
         r"out is float32 \[2, 4, 1, 1\]": (large, small),
@@ -66,6 +67,9 @@ def test_scalars_are_set_at_each_call(library):
         ({"epilogue": SCALED}, 'pass scalars={"gain": 1.0, "shift": 1.0}'),
         ({"epilogue": SCALED, "scalars": {"gain": 1}}, "the epilogue has gain, shift"),
         ({"epilogue": SCALED, "scalars": {"gain": 1, "shift": np.ones(1)}}, "pass a number on the host"),
+        ({"epilogue": SCALED, "scalars": {"gain": 1, "Gain": 2, "shift": 0}}, "the epilogue has gain, shift"),
+        ({"epilogue": SCALED, "scalars": {"gain": 10**400, "shift": 0}}, "too large for a float"),
+        ({"epilogue": "acc * scalar.A + scalar.a", "scalars": {"A": 9, "a": 1}}, "case does not tell names apart"),
         ({"scalars": {"gain": 1}}, "the epilogue has none"),
         ({"dynamic": "height"}, "dynamic: got 'height'"),
         ({"dynamic": True}, "pass names"),

@@ -73,7 +73,7 @@ def test_an_integer_output_rounds_and_saturates(library):
     expected = np.rint(pointwise(x.astype(int), w.astype(int)) / 8 + by_channel(bias)).clip(-128, 127)
     assert {-128, 127} < set(expected.flat)
     x, w, bias = map(library.put, (x, w, bias))
-    for out_dtype in ("int8", np.int8, x.dtype):
+    for out_dtype in ("int8", "i8", "S8", np.int8, x.dtype):
         y = convprof.conv(x, w, bias, epilogue="acc / 8 + bias", out_dtype=out_dtype)
         assert y.dtype == x.dtype
         equal(library.get(y), expected)

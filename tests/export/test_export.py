@@ -141,7 +141,8 @@ def test_a_dynamic_export_takes_its_range_and_refuses_other_shapes(export, numbe
     export(
         f"{LAYER} name=p layout=nchw",
         "--dynamic",
-        "N, size,stride",
+        "N, size",
+        "--dynamic=stride",
         "--arch",
         "sm_90a",
         "--config",
