@@ -137,11 +137,12 @@ class InductorHooks:
         from torch._inductor.custom_graph_pass import CustomGraphPass
         from torch._inductor.graph import GraphLowering
         from torch._subclasses.fake_tensor import unset_fake_temporarily
+        from torch.fx.experimental.sym_node import SymNode
 
         self._config, self._mode_options = config, list_mode_options
         self.compile, self.graph_pass, self.real_tensors = compile_by_inductor, CustomGraphPass, unset_fake_temporarily
         self.prefers_channels_last = GraphLowering.decide_layout_opt
-        self.unchecked_index = torch.ops.aten._unsafe_index.Tensor
+        self.unchecked_index, self._hint_of = torch.ops.aten._unsafe_index.Tensor, SymNode.hint.__get__
         changed = ("post_grad_custom_post_pass", "layout_optimization", "force_layout_optimization")
         self._changed = {name: getattr(config, name) for name in changed}
 
@@ -149,6 +150,10 @@ class InductorHooks:
         """For `compile`. They include all that the back end changes, so that Inductor restores it afterwards."""
         given = {name.replace("-", "_"): value for name, value in options.items()}
         return {**self._changed, **self._mode_options(mode or "default"), **given}
+
+    def example_shape(self, tensor: Any) -> tuple[Any, ...]:
+        """Its shape in the call that is being compiled, which adds no guard. A size that depends on data is None."""
+        return tuple(size if isinstance(size, int) else self._hint_of(size.node) for size in tensor.shape)
 
     def keep_layout(self, channels_last: bool) -> None:
         """Fixes Inductor's choice for the graph that it is compiling."""

@@ -206,14 +206,47 @@ def test_only_the_gradient_that_wins_is_taken_and_choices_are_cached(monkeypatch
         torch.compiler.reset()
 
 
-def test_the_name_alone_finds_the_back_end_and_a_dynamic_layer_is_left_to_inductor(caplog):
+class Resizable(Trained):
+    def __init__(self):
+        super().__init__()
+        self.vocoder = nn.utils.parametrizations.weight_norm(nn.Conv1d(8, 8, 3, padding=2, dilation=2))
+
+    def forward(self, x):
+        y = super().forward(functional.pad(x, (0, 1))).flatten(2)
+        return functional.leaky_relu(self.vocoder(y), 0.25) + y
+
+
+@on_each_device
+@pytest.mark.usefixtures("always_wins")
+def test_other_batches_and_sizes_need_no_new_graph_or_build(monkeypatch, device, dtype, layout):
+    from convprof.api.compiler.backend import compile_graph
+
+    def step(call, model, x):
+        y = call(x := x.detach().requires_grad_())
+        gradients = torch.autograd.grad(y.float().square().mean(), [x, *model.parameters()])
+        return y, gradients[0], torch.cat([each.flatten() for each in gradients[1:]])
+
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # with its layouts, Inductor itself fixes the width
+    model, choices = Resizable().eval().to(dtype), []
+    exact, model = copy.deepcopy(model).double(), model.to(device)
+    fast = torch.compile(model, backend=partial(compile_graph, tell=choices.append), dynamic=True)
+    for n, *size in [(4, 12, 9), (3, 7, 20), (7, 21, 5)]:
+        images = torch.randn(n, 8, *size).to(dtype)
+        x = images.to(device, memory_format=layout)
+        assert_as_accurate(step(fast, model, x), step(model, model, x), step(exact, exact, images.double()))
+        monkeypatch.setattr("convprof.backends.cuda.compilers.cached", None)
+    assert [(each.reason, "dynamic=n+size" in each.problem) for each in choices] == [(None, True)] * 12
+
+
+def test_the_name_alone_finds_the_back_end_and_a_dynamic_filter_is_left_to_inductor(caplog):
     assert [each.name for each in entry_points(group="torch_dynamo_backends", name="convprof")] == ["convprof"]
-    model, seen = nn.Conv1d(4, 6, 3, bias=False), []
-    fast = torch.compile(model, backend="convprof", dynamic=True, options={"post_grad_custom_post_pass": seen.append})
-    with caplog.at_level(logging.INFO, "convprof"), torch.no_grad():
-        for x in (torch.randn(2, 4, 9), torch.randn(3, 4, 11)):
-            torch.testing.assert_close(fast(x), model(x))
-    assert (len(seen), caplog.text.count("left alone: its shape is dynamic")) == (1, 1)
+    seen = []
+    options = {"post_grad_custom_post_pass": seen.append}
+    fast = torch.compile(lambda x, w: functional.conv1d(x, w), backend="convprof", dynamic=True, options=options)
+    with caplog.at_level(logging.INFO, "convprof"):
+        x, w = torch.randn(2, 4, 9), torch.randn(6, 4, 3)
+        torch.testing.assert_close(fast(x, w), functional.conv1d(x, w))
+    assert (len(seen), caplog.text.count("left alone: its filter, stride or padding is dynamic")) == (1, 1)
 
 
 def test_a_device_that_cannot_be_used_is_a_warning(monkeypatch):

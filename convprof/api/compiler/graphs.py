@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 
 aten, prims = torch.ops.aten, torch.ops.prims
 CONVERT = prims.convert_element_type.default
@@ -30,5 +31,6 @@ def math_type(dtype: Any) -> Any:
     return torch.promote_types(dtype, torch.float32)
 
 
-def size_bytes(node: Node) -> int:
-    return int(value(node).numel() * value(node).element_size())
+def varying_axes(node: Node) -> list[bool]:
+    """For each axis, whether its size may differ from call to call."""
+    return [not is_concrete_int(size) for size in value(node).shape]

@@ -4,6 +4,7 @@ import operator
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch.fx import Graph, Node
 
 from convprof.api.arrays import dtype_named, packed_strides
 from convprof.api.compiler.epilogues import Epilogue, longest_epilogue
-from convprof.api.compiler.graphs import aten, converted, emit, math_type, size_bytes, value
+from convprof.api.compiler.graphs import aten, converted, emit, math_type, value, varying_axes
 from convprof.api.compiler.inputs import Input, smallest_input
 from convprof.api.compiler.operator import Choice
 from convprof.api.geometry import Geometry, geometry_of, problem_of
@@ -19,7 +20,7 @@ from convprof.api.torch_library import allows_tf32
 from convprof.backends.pytorch import InductorHooks, has_channels_last_strides
 from convprof.errors import MismatchError
 from convprof.problems.importers.findings import fields_of
-from convprof.problems.problem import Problem, span_of
+from convprof.problems.problem import Axes, Problem, span_of
 from convprof.store.case import Config
 
 _FORWARD, _BACKWARD = aten.convolution.default, aten.convolution_backward.default
@@ -53,6 +54,8 @@ def passes_of(graph: Graph) -> Iterator[Pass]:
 
 @dataclass(frozen=True)
 class Layer:
+    """Its problems have the shape of the call that is being compiled."""
+
     plain: Problem  # what Inductor would leave to PyTorch
     fused: Problem
     saved_bytes: int  # the memory traffic of the pointwise kernels that Inductor then no longer needs
@@ -60,6 +63,7 @@ class Layer:
     other: Node  # the filter, or in wgrad the output's gradient
     bias: Node | None
     epilogue: Epilogue
+    sized_like: Node | None = None  # in a dgrad, whose other tensors do not show the size of its result
 
     def replace_by(self, kernel: str, config: Config, replaced: dict[Node, Node]) -> None:
         """`replaced` has the new node for each that an earlier layer has replaced."""
@@ -73,10 +77,12 @@ class Layer:
             scale, bias = replace(self.epilogue, per_channel=per_channel).emit_scale_and_bias(now(self.bias))
             other = self._emit_filter(now(self.other), scale)
             tensors = now(self.source.node), other, bias, now(self.epilogue.residual)
-            node = emit(torch.ops.convprof.layer.default, *tensors, choice.text)
+            axes = range(2, 2 + self.fused.rank) if self.sized_like else ()
+            size = [emit(aten.sym_size.int, now(self.sized_like), axis) for axis in axes]
+            node = emit(torch.ops.convprof.layer.default, *tensors, size, choice.text)
         # Inductor has the producers write these strides, which spares the operator a copy.
         wanted = [each and _dense(value(each), self.fused.channels_last) for each in tensors]
-        node.meta["eager_input_vals"] = (*wanted, choice.text), {}
+        node.meta["eager_input_vals"] = (*wanted, [*map(value, size)], choice.text), {}
         last.replace_all_uses_with(node)
         replaced[last] = node
 
@@ -102,52 +108,64 @@ def layer_of(found: Pass, taken: set[Node], prefers_channels_last: bool, hooks: 
         dy, (x, w, bias, *steps) = None, found.call.args
     else:
         bias, (dy, x, w, _, *steps, _) = None, found.call.args
-    if not all(isinstance(size, int) for each in (x, w, found.result) for size in value(each).shape):
-        raise MismatchError("its shape is dynamic")
+    if any(varying_axes(w)) or set(found.call.all_input_nodes) - {x, w, bias, dy}:
+        raise MismatchError("its filter, stride or padding is dynamic")
     x_like, w_like = value(x), value(w)
+    if None in hooks.example_shape(x_like):
+        raise MismatchError("its shape depends on data")
     if not x_like.is_floating_point() or {value(each).dtype for each in (w, bias, dy) if each} != {x_like.dtype}:
         raise MismatchError("its tensors are not of one floating-point type")
     stride, pad, dilation, transposed, output_pad, groups = steps
-    geometry = geometry_of(w_like.shape, stride, pad, dilation, groups, transposed, output_pad if transposed else 0)
+    filter_shape = hooks.example_shape(w_like)
+    geometry = geometry_of(filter_shape, stride, pad, dilation, groups, transposed, output_pad if transposed else 0)
     is_last = has_channels_last_strides(x_like) or has_channels_last_strides(w_like)
     is_last = is_last or (prefers_channels_last and x_like.dim() == 4)
     is_tf32 = x_like.dtype is torch.float32 and x_like.is_cuda and allows_tf32()
+    any_batch, _, *any_size = varying_axes(x)
+    varying = "+".join(["n"] * any_batch + ["size"] * any(any_size)) or None
 
-    def stated(source: Input, expr: str | None = None) -> Problem:
-        dtype, op = "tf32" if is_tf32 else dtype_named(x_like.dtype), "wgrad" if found.op == "wgrad" else "fprop"
-        shapes = tuple(value(source.node).shape), source.filter_shape
-        return problem_of(*shapes, source.geometry, dtype, is_last, op, fields_of({"epilogue.expr": expr}))
+    def shape(node: Node) -> Axes:
+        return hooks.example_shape(value(node))
 
-    given = Input(x, geometry, tuple(w_like.shape))
-    if found.op == "dgrad":
-        given = Input(dy, _adjoint(given, value(dy).shape), given.filter_shape)
-    plain = stated(given)
+    def stated(source: Input, op: str = "fprop", expr: str | None = None, dynamic: str | None = None) -> Problem:
+        dtype, shapes = "tf32" if is_tf32 else dtype_named(x_like.dtype), (shape(source.node), source.filter_shape)
+        fields = fields_of({"epilogue.expr": expr, "dynamic": dynamic})
+        return problem_of(*shapes, source.geometry, dtype, is_last, op, fields)
+
+    given, alone = Input(x, geometry, filter_shape), Epilogue((found.result,))
     if found.op == "wgrad":
-        return Layer(plain, plain, 0, given, dy, None, Epilogue((found.result,)))
-    if plain.shape("y") != value(found.result).shape:
+        return Layer(stated(given, "wgrad"), stated(given, "wgrad", dynamic=varying), 0, given, dy, None, alone)
+    if found.op == "dgrad":
+        forward, given = given, Input(dy, _adjoint(given, shape(x), shape(dy)), filter_shape)
+        if any(any_size) and max(geometry.stride) > 1 and not transposed:  # its output padding would vary
+            dgrad = stated(forward, "dgrad", dynamic=varying)
+            return Layer(stated(given), dgrad, 0, given, w, None, alone, sized_like=x)
+    plain = stated(given)
+    if plain.shape("y") != shape(found.result):
         raise MismatchError("its output padding is not below its stride")
     source = smallest_input(given, hooks)
     epilogue = longest_epilogue(found.result, taken, may_scale=groups == 1 or not plain.transposed)
-    fused = stated(source, epilogue.expr(bias is not None))
-    return Layer(plain, fused, _saved_bytes(given, source, epilogue, bias), source, w, bias, epilogue)
+    saved = _saved_accesses(epilogue, bias) * prod(plain.shape("y"))
+    saved += prod(shape(given.node)) - prod(shape(source.node))
+    fused = stated(source, expr=epilogue.expr(bias is not None), dynamic=varying)
+    return Layer(plain, fused, saved * x_like.element_size(), source, w, bias, epilogue)
 
 
-def _adjoint(forward: Input, dy_shape: Any) -> Geometry:
+def _adjoint(forward: Input, x_shape: Axes, dy_shape: Axes) -> Geometry:
     """A dgrad is the fprop of the transposed layer. Stated so, it can have an epilogue."""
-    geometry, sizes = forward.geometry, value(forward.node).shape[2:]
+    geometry = forward.geometry
     spans = map(span_of, forward.filter_shape[2:], geometry.dilation)
-    axes = zip(sizes, dy_shape[2:], geometry.stride, spans, geometry.pad, strict=True)
+    axes = zip(x_shape[2:], dy_shape[2:], geometry.stride, spans, geometry.pad, strict=True)
     unreached = [size - (out - 1) * stride - span + sum(pad) for size, out, stride, span, pad in axes]
     output_pad = tuple(0 if geometry.transposed else each for each in unreached)
     return replace(geometry, transposed=not geometry.transposed, output_pad=output_pad)
 
 
-def _saved_bytes(given: Input, source: Input, epilogue: Epilogue, bias: Node | None) -> int:
-    """An epilogue saves no pass if Inductor could have fused it into the operators that follow."""
+def _saved_accesses(epilogue: Epilogue, bias: Node | None) -> int:
+    """For each output. An epilogue saves no pass if Inductor could have fused it into the operators that follow."""
     last = epilogue.nodes[-1]
     is_a_pass = (bias or len(epilogue.nodes) > 1) and any(user.target in _READ_MEMORY for user in last.users)
-    accesses = 2 * bool(is_a_pass) + bool(epilogue.residual)
-    return accesses * size_bytes(last) + size_bytes(given.node) - size_bytes(source.node)
+    return 2 * bool(is_a_pass) + bool(epilogue.residual)
 
 
 def drop_replaced(graph: Graph) -> None:

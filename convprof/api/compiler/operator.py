@@ -1,8 +1,10 @@
 """The operator convprof::layer, by which a compiled graph calls one config of one kernel on one problem."""
 
 import json
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import torch
@@ -11,8 +13,11 @@ from convprof.api.arrays import library_of
 from convprof.api.dispatch import chooser_for, pins_of
 from convprof.api.torch_library import allows_tf32
 from convprof.api.torch_op import KernelCall
-from convprof.problems.problem import ROLES, Problem, strides_of
+from convprof.kernel.contract import Unsupported
+from convprof.problems.problem import ROLES, Axes, Problem, strides_of
 from convprof.store.case import Config
+
+_MOST_CALLS = 1 << 15  # of a layer at a shape, that stay bound
 
 
 @dataclass(frozen=True)
@@ -32,25 +37,35 @@ class Choice:
         return cls(Problem.from_stated(stated), kernel, config)
 
 
-@cache
-def _kernel_call(text: str, device: Any, may_use_tf32: bool) -> tuple[KernelCall, bool]:
-    """Also says whether it is a wgrad. The user may have forbidden TF32 since, for which PyTorch does not recompile."""
+def _at_shape(problem: Problem, x_shape: Sequence[int], size: Sequence[int]) -> Problem:
+    """`size` is that of a dgrad's result, and otherwise empty."""
+    return replace(problem, n=x_shape[0], size=tuple(size or x_shape[2:])) if problem.dynamic else problem
+
+
+@lru_cache(maxsize=_MOST_CALLS)
+def _kernel_call(text: str, device: Any, may_use_tf32: bool, x_shape: Axes, size: Axes) -> tuple[KernelCall, str]:
+    """Also gives the op. The user may have forbidden TF32 since, for which PyTorch does not recompile."""
     choice, library = Choice.of_text(text), library_of("input", torch.empty(0, device=device))
-    problem = choice.problem
+    problem, case = _at_shape(choice.problem, x_shape, size), None
     if problem.dtype == "tf32" and not may_use_tf32:
-        case = chooser_for(None, ()).case((replace(problem, dtype="fp32", out_dtype="fp32"),), library)
+        problem = replace(problem, dtype="fp32", out_dtype="fp32")
     else:
-        case = chooser_for(None, choice.kernel).case((problem,), library, pins_of(choice.config))
-    return KernelCall(case, library), problem.op == "wgrad"
+        chosen = chooser_for(None, choice.kernel).case((choice.problem,), library, pins_of(choice.config))
+        with suppress(Unsupported):
+            case = chosen if problem == choice.problem else chosen.resized(problem, library)
+    return KernelCall(case or chooser_for(None, ()).case((problem,), library), library), problem.op
 
 
-def _compute(x: Any, other: Any, bias: Any, residual: Any, text: str) -> Any:
-    call, is_wgrad = _kernel_call(text, x.device, x.dtype is torch.float32 and allows_tf32())
-    return call(x, None, other, None) if is_wgrad else call(x, other, None, bias, residual)
+def _compute(x: Any, other: Any, bias: Any, residual: Any, size: list[int], text: str) -> Any:
+    may_use_tf32 = x.dtype is torch.float32 and allows_tf32()
+    call, op = _kernel_call(text, x.device, may_use_tf32, x.shape, tuple(size))
+    if op == "fprop":
+        return call(x, other, None, bias, residual)
+    return call(x, None, other, None) if op == "wgrad" else call(None, other, x, None)
 
 
-def _fake_result(x: Any, other: Any, bias: Any, residual: Any, text: str) -> Any:
-    problem = Choice.of_text(text).problem
+def _fake_result(x: Any, other: Any, bias: Any, residual: Any, size: list[int], text: str) -> Any:
+    problem = _at_shape(Choice.of_text(text).problem, x.shape, size)
     shape = problem.lowered().shape(problem.lowered_name(ROLES[problem.op][2]))
     return x.new_empty_strided(shape, strides_of(shape, problem.channels_last))
 
@@ -58,7 +73,7 @@ def _fake_result(x: Any, other: Any, bias: Any, residual: Any, text: str) -> Any
 # Graphs get it after autograd, so it needs none. Defined in this way, a call takes less host time than a custom_op's.
 _LIBRARY = torch.library.Library("convprof", "FRAGMENT")
 _LIBRARY.define(
-    "layer(Tensor x, Tensor other, Tensor? bias, Tensor? residual, str choice) -> Tensor",
+    "layer(Tensor x, Tensor other, Tensor? bias, Tensor? residual, SymInt[] size, str choice) -> Tensor",
     tags=(torch.Tag.needs_exact_strides,),
 )
 _LIBRARY.impl("layer", _compute, "CompositeExplicitAutograd")
