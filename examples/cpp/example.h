@@ -76,7 +76,8 @@ inline std::vector<float> reference(const net_shape& s, bool channels_last, cons
         const int c = term % depth, r = term / depth / s.filter[1], t = term / depth % s.filter[1];
         const int row = p * s.stride[0] + r - s.pad_before[0], column = q * s.stride[1] + t - s.pad_before[1];
         if (row >= 0 && row < s.size[0] && column >= 0 && column < s.size[1])
-          y[at(out, s.k, n, k, p, q)] += x[at(s.size, s.c, n, k / (s.k / s.groups) * depth + c, row, column)] * w[at(s.filter, depth, k, c, r, t)];
+          y[at(out, s.k, n, k, p, q)] +=
+              x[at(s.size, s.c, n, k / (s.k / s.groups) * depth + c, row, column)] * w[at(s.filter, depth, k, c, r, t)];
       }
   return y;
 }
@@ -87,16 +88,16 @@ inline int report(bool is_right) {
 }
 
 // Allocates a shape's two buffers in `tensors`, and prepares the filters.
-#define PREPARE(problem, stream, kernel, shape, tensors) \
-  size_t workspace_bytes, prepared_bytes; \
+#define PREPARE(problem, stream, kernel, shape, tensors)            \
+  size_t workspace_bytes, prepared_bytes;                           \
   TRY(problem##_workspace_bytes(kernel, &shape, &workspace_bytes)); \
-  TRY(problem##_prepared_bytes(kernel, &shape, &prepared_bytes)); \
-  tensors.workspace = allocate(workspace_bytes); \
-  tensors.prepared = allocate(prepared_bytes); \
+  TRY(problem##_prepared_bytes(kernel, &shape, &prepared_bytes));   \
+  tensors.workspace = allocate(workspace_bytes);                    \
+  tensors.prepared = allocate(prepared_bytes);                      \
   TRY(problem##_prepare(stream, kernel, &shape, &tensors))
 
 // Loads a problem's kernel, and does that for the exported shape.
 #define SET_UP(problem, stream, kernel, tensors) \
-  problem##_kernel* kernel; \
-  TRY(problem##_load(&kernel)); \
+  problem##_kernel* kernel;                      \
+  TRY(problem##_load(&kernel));                  \
   PREPARE(problem, stream, kernel, problem##_shape, tensors)
