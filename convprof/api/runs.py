@@ -67,8 +67,8 @@ def run(
         raise InputError(f"{output} exists; choose another output, or remove it")
     overrides = [f"{key}={_override(value)}" for key, value in (set or {}).items()]
     functions = None if functions is None else text(functions)
-    problems = Selection(texts(sources), overrides, texts(match), functions=read_functions(functions)).problems()
-    refs = select(texts(kernels))
+    selection = Selection(texts(sources), overrides, texts(match), functions=read_functions(functions))
+    problems, refs = selection.problems(), select(texts(kernels))
     pinned = {key: as_typed(value) for key, value in (config or {}).items()}
     settings = Settings(seed, tune, pinned, cache, bool(sustained), bool(check_only))
     options = asdict(settings) | {"device": device, "repeat": repeat, "set": overrides, "match": texts(match)}
@@ -84,7 +84,7 @@ def run(
                 check_pins([supervisor], problems, settings)
             except InputError as error:
                 notice(str(error))
-            header = make_header(supervisor, settings, ["run", *texts(sources), *_flags(options)])
+            header = make_header(supervisor, settings, selection.functions, ["run", *texts(sources), *_flags(options)])
             with RunWriter.create(path, header) as writer:
                 Runner(
                     supervisor, Plan(problems, settings, repeat, RunProgress(writer, index), lambda name: None)

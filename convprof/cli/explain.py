@@ -94,7 +94,7 @@ def explain(
         if not has_kernels(supervisor):
             return Exit.NOTHING_RAN
         check_pins([supervisor], with_near_problems(problems, supervisor), settings)
-        header = make_header(supervisor, settings, arguments) if output else None
+        header = make_header(supervisor, settings, selection.functions, arguments) if output else None
         try:
             with _saving(output, force, header, problems) as save, progress(len(problems)) as starting:
                 supervisor.build_ahead(problems, settings)

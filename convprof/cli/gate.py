@@ -86,7 +86,7 @@ def gate(
         supervisor = stack.enter_context(Supervisor(device, baselines.refs, timeout, budget))
         introduce(supervisor, device)
         check_pins([supervisor], problems, settings)
-        header = make_header(supervisor, settings, arguments)
+        header = make_header(supervisor, settings, selection.functions, arguments)
         save = stack.enter_context(RunWriter.create(output, header, force)).write if output else lambda case: None
         comparison = Gate(supervisor, settings, save, progress).run(
             problems,

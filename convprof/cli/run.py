@@ -167,7 +167,9 @@ def run(
                     require_sanitizer(supervisor.target)
             with suppress(HostLost):  # the run finds it too, and goes on without that host
                 check_pins(supervisors, problems, settings)
-            header = joined([make_header(supervisor, settings, arguments) for supervisor in supervisors])
+            header = joined(
+                [make_header(supervisor, settings, selection.functions, arguments) for supervisor in supervisors]
+            )
             header = replace(header, shard=str(shard) if shard else None)
             if stored:
                 require_same_conditions(path, stored, header)

@@ -90,7 +90,7 @@ def tune(
         if not has_kernels(supervisor):
             return Exit.NOTHING_RAN
         check_pins([supervisor], problems, settings)
-        tuner = Tuner(supervisor, settings, limits, output, force)
+        tuner = Tuner(supervisor, settings, selection.functions, limits, output, force)
         current = {winner.problem.id for winner in stored.winners if tuner.is_current(winner)}
         left = [problem for problem in problems if problem.id not in current]
         finished = False

@@ -99,7 +99,7 @@ def tuned_requests(
     settings = Settings(pinned=pinned)
     check_pins([supervisor], problems, settings)
     with TemporaryDirectory(prefix="convprof-") as scratch:
-        tuner = Tuner(supervisor, settings, Limits(), Path(scratch, "table.jsonl"), replace=True)
+        tuner = Tuner(supervisor, settings, None, Limits(), Path(scratch, "table.jsonl"), replace=True)
         tuner.run(problems, lambda name: None)
     won = {winner.problem for winner in tuner.winners}
     for problem, cases in zip(problems, tuner.cases, strict=True):

@@ -18,6 +18,7 @@ from convprof.kernel.contract import Choice
 from convprof.measure.messages import Job, Recorder, choices_of
 from convprof.measure.sanitize import sanitized
 from convprof.measure.supervisor import Supervisor
+from convprof.problems.functions import UserFunctions, hash_of
 from convprof.problems.problem import Problem
 from convprof.store.case import Case, Status, config_key
 from convprof.store.header import Header, KernelInfo, Settings, machine_changes, setting_changes
@@ -174,7 +175,9 @@ def passed_choices(cases: Iterable[Case]) -> dict[str, tuple[Choice, ...]]:
     return choices_of(case for case in cases if case.status is Status.OK and not case.repeat)
 
 
-def make_header(supervisor: Supervisor, settings: Settings, arguments: Sequence[str]) -> Header:
+def make_header(
+    supervisor: Supervisor, settings: Settings, functions: UserFunctions | None, arguments: Sequence[str]
+) -> Header:
     kernels = supervisor.kernels.values()
     libraries = dict(supervisor.machine.libraries)
     for kernel in kernels:
@@ -187,6 +190,7 @@ def make_header(supervisor: Supervisor, settings: Settings, arguments: Sequence[
         machine=replace(supervisor.machine, libraries=libraries),
         settings=settings,
         kernels=tuple(KernelInfo(kernel.name, kernel.peer, kernel.source_hash) for kernel in kernels),
+        functions_hash=hash_of(functions),
     )
 
 
@@ -209,6 +213,8 @@ def require_same_conditions(path: Path, stored: Header, now: Header) -> None:
     changes += setting_changes(stored, now)
     if stored.shard != now.shard:
         changes.append(f"--shard was {stored.shard or 'not given'}, and is now {now.shard or 'not given'}")
+    if now.functions_hash and not stored.functions_hash:
+        changes.append("--functions was not given")
     if stored.command.startswith("convprof gate "):
         changes.append("it holds a gate")
     known = {kernel.name for kernel in stored.kernels}

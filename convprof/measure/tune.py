@@ -9,6 +9,7 @@ from pathlib import Path
 from convprof.analysis.best import kernel_results, rank
 from convprof.measure.messages import Job
 from convprof.measure.supervisor import Supervisor
+from convprof.problems.functions import UserFunctions, hash_of
 from convprof.problems.problem import Problem
 from convprof.store.case import Case, Status, config_key
 from convprof.store.header import Settings
@@ -26,13 +27,22 @@ _SAVE_EVERY_S = 10.0
 
 
 class Tuner:
-    def __init__(self, supervisor: Supervisor, settings: Settings, limits: Limits, path: Path, replace: bool) -> None:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        settings: Settings,
+        functions: UserFunctions | None,
+        limits: Limits,
+        path: Path,
+        replace: bool,
+    ) -> None:
         self._supervisor, self._settings, self._limits = supervisor, settings, limits
         self._path, self._replace = path, replace
         kernels = supervisor.kernels
         self._libraries = {name: libraries_of(supervisor.machine, kernel.versions) for name, kernel in kernels.items()}
         sources = {name: [kernel.source_hash, self._libraries[name]] for name, kernel in kernels.items()}
-        search = config_key({"settings": to_json(settings), "kernels": sources})
+        code = {"functions": hash_of(functions)} if functions else {}
+        search = config_key({"settings": to_json(settings), "kernels": sources, **code})
         self._search = hashlib.sha256(search.encode()).hexdigest()[:16]
         self._unsaved: list[Winner] = []
         self._failed: set[tuple[str, ...]] = set()
@@ -40,7 +50,7 @@ class Tuner:
         self.winners: list[Winner] = []
 
     def is_current(self, winner: Winner) -> bool:
-        """Whether the winner came from this same search: the same device, settings, kernels and libraries."""
+        """Whether the winner came from this same search: the same device, settings, code and libraries."""
         return (winner.device, winner.search) == (self._supervisor.machine.device, self._search)
 
     def run(self, problems: Sequence[Problem], starting: Callable[[str], None]) -> None:

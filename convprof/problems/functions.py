@@ -1,5 +1,6 @@
 """A user's own functions for epilogues. A problem only names them; their code comes from an option or an argument."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
@@ -109,6 +110,11 @@ def with_functions(problem: Problem, functions: UserFunctions | None) -> Problem
 
 def paths_of(functions: UserFunctions | None) -> list[str]:
     return [functions.path] if functions and functions.path else []
+
+
+def hash_of(functions: UserFunctions | None) -> str | None:
+    """Of the file that they came from, whichever line ends it was saved with."""
+    return hashlib.sha256(b"\n".join(functions.python.splitlines())).hexdigest()[:16] if functions else None
 
 
 def functions_of(problem: Problem) -> UserFunctions | None:

@@ -64,6 +64,7 @@ class Header:
     other_machines: tuple[Machine, ...] = ()  # one for each further device model
     shard: str | None = None  # "I/N"
     imported_from: str | None = None  # the other profiler that measured it
+    functions_hash: str | None = None  # of the --functions file
 
     @property
     def timing(self) -> str:
@@ -91,20 +92,23 @@ def setting_changes(old: Header, new: Header) -> list[str]:
     """Describes the options that differ, and the kernels in both runs whose source differs."""
     names = [each.name for each in fields(Settings)]
     changes = _changes((name, getattr(old.settings, name), getattr(new.settings, name)) for name in names)
+    if old.functions_hash and new.functions_hash not in (None, old.functions_hash):
+        changes.append("the --functions file has changed")
     hashes = {kernel.name: kernel.source_hash for kernel in old.kernels}
     changed = [kernel.name for kernel in new.kernels if hashes.get(kernel.name) not in (None, kernel.source_hash)]
     return changes + [f"the source of kernel {name} has changed" for name in changed]
 
 
 def joined(headers: Sequence[Header]) -> Header:
-    """Returns the first header, extended by the device models, libraries and kernels of the others."""
+    """Returns the first header, extended by the device models, libraries, kernels and functions of the others."""
     machines: dict[str, Machine] = {}
     for machine in (machine for header in headers for machine in header.machines):
         known = machines.get(machine.device, machine)
         machines[machine.device] = replace(known, libraries={**machine.libraries, **known.libraries})
     kernels = {kernel.name: kernel for header in headers for kernel in header.kernels}
     first, *others = machines.values()
-    return replace(headers[0], machine=first, other_machines=tuple(others), kernels=tuple(kernels.values()))
+    whole = replace(headers[0], machine=first, other_machines=tuple(others), kernels=tuple(kernels.values()))
+    return replace(whole, functions_hash=next(filter(None, (each.functions_hash for each in headers)), None))
 
 
 def _changes(facts: Iterable[tuple[str, object, object]]) -> list[str]:

@@ -21,6 +21,7 @@ LARGEST = 2**63
 
 _Record = TypeVar("_Record")
 _FEATURE_TYPES: dict[str, type[Epilogue | Views]] = {"epilogue": Epilogue, "view": Views}
+_ONLY_IF_SET = ("other_machines", "shard", "imported_from", "functions_hash")
 
 
 def encode_header(header: Header) -> dict[str, Any]:
@@ -30,9 +31,7 @@ def encode_header(header: Header) -> dict[str, Any]:
         for key in ("measured_bandwidth_gbps", "measured_tflops"):
             if not machine[key]:
                 del machine[key]
-    return {
-        key: value for key, value in record.items() if value or key not in ("other_machines", "shard", "imported_from")
-    }
+    return {key: value for key, value in record.items() if value or key not in _ONLY_IF_SET}
 
 
 def decode_header(record: Any) -> Header:

@@ -105,6 +105,25 @@ def test_the_device_function_is_compiled_and_exported(cli, write):
     assert [row["kernel"] for row in cli("export", *options, *GIVEN, "--format", "json").rows] == ["hopper"]
 
 
+def test_results_from_before_an_edit_of_the_file_are_not_mixed_with_later_ones(cli):
+    file = Path("mine.py")
+    given = (f"{LAYER} {MISH}", "--functions", file, "--device", "cpu", "--kernel", "numpy", "--tune", "off")
+
+    def resumed(code):
+        file.write_bytes(code)
+        assert cli("tune", *given, "-o", "t.jsonl", "--resume").exit_code == 0
+        return cli("run", *given, "-o", "old.jsonl", "--resume"), Path("t.jsonl").read_text()
+
+    _, table = resumed(FUNCTIONS.read_bytes())
+    same, same_table = resumed(FUNCTIONS.read_bytes().replace(b"\n", b"\r\n"))
+    assert (same.exit_code, same_table) == (0, table)
+    edited, edited_table = resumed(FUNCTIONS.read_bytes().replace(b"return x *", b"return 2 * x *"))
+    assert edited_table != table
+    assert cli("run", *given, "-o", "new.jsonl").exit_code == 0
+    for result in (edited, cli("merge", "old.jsonl", "new.jsonl", "-o", "both.jsonl")):
+        assert (result.exit_code, "the --functions file has changed" in result.stderr) == (2, True)
+
+
 def test_calls_take_a_file_or_pairs_and_find_a_tables_winner(cli):
     rng = np.random.default_rng(0)
     x, w = rng.normal(size=(2, 3, 5, 5)), rng.normal(size=(4, 3, 3, 3))
