@@ -22,7 +22,7 @@ from convprof.export import samples
 from convprof.export.choosing import Variant
 from convprof.export.recording import MEMBERS, members_of
 from convprof.kernel.contract import BUFFERS, OFFSET_BYTES
-from convprof.kernel.dynamic import SHAPE_INPUTS, ShapeRange, shape_inputs, symbolic_problem
+from convprof.kernel.dynamic import SHAPE_INPUTS, ShapeRange, per_axis_numbers, shape_inputs, symbolic_problem
 from convprof.kernel.formulas import Formula, Instruction
 from convprof.kernel.symbols import OPERATIONS, Symbols, exceeds
 from convprof.problems.elements import ELEMENTS
@@ -213,15 +213,8 @@ def _braces(numbers: Iterable[object]) -> str:
 
 def _shape(problem: Problem) -> str:
     """The initializer of a NAME_shape."""
-    per_axis = (
-        problem.size,
-        problem.filter,
-        problem.stride,
-        problem.dilation,
-        *zip(*problem.pad, strict=True),
-        problem.output_pad,
-    )
-    return _braces([problem.rank, problem.n, problem.c, problem.k, problem.groups, *map(_braces, per_axis)])
+    per_axis = map(_braces, per_axis_numbers(problem))
+    return _braces([problem.rank, problem.n, problem.c, problem.k, problem.groups, *per_axis])
 
 
 def _words(words: Sequence[int]) -> str:

@@ -55,9 +55,7 @@ def other_shapes(problem: Problem) -> list[Problem]:
             "stride": {"stride": tuple(stride + more % 2 for stride in problem.stride)},
             "pad": {"pad": tuple((before + 1, after + more) for before, after in problem.pad)},
         }
-        found.append(
-            replace(problem, **{name: each for field in problem.dynamic for name, each in changes[field].items()})
-        )
+        found.append(problem.varied(changes))
     return [each for each in dict.fromkeys(found) if each != problem]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from convprof.backends.cuda.launcher import Gap, PackedStruct, pointer_offsets
+from convprof.backends.cuda.launcher import Gap, PackedStruct, members_at, pointer_offsets
 from convprof.kernel.symbols import NotFixed, Symbol, exceeds
 
 
@@ -38,12 +38,8 @@ def _limits(ctype: Any) -> tuple[int, int]:
 
 
 def _numbers(ctype: Any, value: Any, offset: int) -> Iterator[tuple[int, Any, Any]]:
-    if issubclass(ctype, ctypes.Structure):
-        members = [(member, getattr(ctype, name).offset) for name, member, *_ in ctype._fields_]
-    elif issubclass(ctype, ctypes.Array):
-        members = [(ctype._type_, index * ctypes.sizeof(ctype._type_)) for index in range(ctype._length_)]
-    else:
+    if (members := members_at(ctype)) is None:
         yield offset, ctype, value
         return
-    for (member, start), each in zip(members, value, strict=True):
+    for (start, member), each in zip(members, value, strict=True):
         yield from _numbers(member, each, offset + start)

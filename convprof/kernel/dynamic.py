@@ -9,7 +9,7 @@ from convprof.kernel.contract import BUFFERS, Bound, Built, Operands, Tensor, Un
 from convprof.kernel.programs import Program
 from convprof.kernel.symbols import LARGEST, NotFixed, Symbols, exceeds, maximum, typical
 from convprof.problems.mistakes import MAX_INTEGER
-from convprof.problems.problem import ROLES, Problem, strides_of
+from convprof.problems.problem import ROLES, Axes, Problem, strides_of
 
 _PER_AXIS = ("size", "filter", "stride", "dilation", "pad_before", "pad_after", "output_pad")
 SHAPE_INPUTS = ("n", "c", "k", "groups", *(f"{name}{axis}" for name in _PER_AXIS for axis in range(3)))
@@ -34,12 +34,16 @@ class ShapeRange:
         return False
 
 
+def per_axis_numbers(problem: Problem) -> tuple[Axes, ...]:
+    """In the order of SHAPE_INPUTS, which is also that of an export's shape."""
+    before, after = zip(*problem.pad, strict=True)
+    return problem.size, problem.filter, problem.stride, problem.dilation, before, after, problem.output_pad
+
+
 def shape_inputs(problem: Problem) -> dict[str, int]:
     """Its numbers, by their names in SHAPE_INPUTS."""
-    before, after = zip(*problem.pad, strict=True)
-    per_axis = (problem.size, problem.filter, problem.stride, problem.dilation, before, after, problem.output_pad)
     found = {name: getattr(problem, name) for name in SHAPE_INPUTS[:4]}
-    for name, values in zip(_PER_AXIS, per_axis, strict=True):
+    for name, values in zip(_PER_AXIS, per_axis_numbers(problem), strict=True):
         found |= {f"{name}{axis}": value for axis, value in enumerate(values)}
     return found
 
@@ -74,7 +78,7 @@ def symbolic_problem(shapes: ShapeRange, symbols: Symbols) -> Problem:
         multiples = {"c": shapes.c_multiple, "k": shapes.k_multiple}
         counts = {name: varying(name, 1, problem.groups * multiple) for name, multiple in multiples.items()}
     changes["channels"] = counts
-    symbolic = replace(problem, **{name: each for field in problem.dynamic for name, each in changes[field].items()})
+    symbolic = problem.varied(changes)
     for name, value in shape_inputs(symbolic).items():
         exceeds(given[name], value)
         exceeds(value, given[name])

@@ -229,7 +229,11 @@ class Problem:
         blanks |= {"n": {"n": 1}, "channels": {"c": c * groups, "k": k * groups, "groups": groups}}
         blanks["pad"] = {"pad": ((0, 0),) * self.rank}
         blanks["pad"]["output_pad"] = blanks["stride"]["output_pad"] = (0,) * self.rank
-        return replace(self, **{name: each for field in self.dynamic for name, each in blanks[field].items()}).id
+        return self.varied(blanks).id
+
+    def varied(self, changes: Mapping[str, Mapping[str, Any]]) -> "Problem":
+        """`changes` has new values of fields for each of DYNAMIC_FIELDS. Only those of the dynamic ones are made."""
+        return replace(self, **{name: each for field in self.dynamic for name, each in changes[field].items()})
 
 
 def in_dynamic_order(names: Collection[str]) -> tuple[str, ...]:

@@ -155,14 +155,19 @@ def _as_bytes(argument: Any) -> bytes:
         raise TypeError(f"argument {argument!r} has no C type: pass a ctypes value, such as c_int(...)") from None
 
 
+def members_at(ctype: Any) -> list[tuple[int, Any]] | None:
+    """The offset and the type of each member of a ctypes struct or array. None for any other type."""
+    if issubclass(ctype, ctypes.Structure):
+        return [(getattr(ctype, name).offset, member) for name, member, *_ in ctype._fields_]
+    if issubclass(ctype, ctypes.Array):
+        return [(index * ctypes.sizeof(ctype._type_), ctype._type_) for index in range(ctype._length_)]
+    return None
+
+
 @cache
 def pointer_offsets(ctype: Any) -> tuple[int, ...]:
     """Of each c_void_p in a ctypes type."""
-    if issubclass(ctype, ctypes.Structure):
-        members = [(getattr(ctype, name).offset, member) for name, member, *_ in ctype._fields_]
-    elif issubclass(ctype, ctypes.Array):
-        members = [(index * ctypes.sizeof(ctype._type_), ctype._type_) for index in range(ctype._length_)]
-    else:
+    if (members := members_at(ctype)) is None:
         return (0,) * (ctype is ctypes.c_void_p)
     return tuple(start + offset for start, member in members for offset in pointer_offsets(member))
 
