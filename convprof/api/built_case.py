@@ -1,6 +1,6 @@
 """One config of one kernel, built for a problem, and called on addresses."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from contextlib import nullcontext
 from math import prod
 from threading import RLock
@@ -16,6 +16,7 @@ from convprof.kernel.contract import (
     OFFSET_BYTES,
     SCALAR_STEP,
     Bound,
+    Built,
     Kernel,
     Operands,
     Tensor,
@@ -28,13 +29,13 @@ from convprof.kernel.contract import (
 )
 from convprof.kernel.dynamic import DynamicBuild
 from convprof.kernel.programs import Program
-from convprof.problems.problem import ROLES, Axes, Problem
+from convprof.problems.problem import ROLES, Axes, Problem, strides_of
 from convprof.store.case import Config
 
 # As the user states the problem. Addresses are theirs, the workspace's, the prepared data's, and those of `extras`.
 # The bits of the epilogue's scalars follow them, and are treated alike.
 NAMES = ("x", "w", "y", "bias")
-_EXTRAS = {"residual": "residual", "filter_scale": "scales", "input_offset": "a_offset", "out_offset": "out_offset"}
+_EXTRAS = {"filter_scale": "scales", "input_offset": "a_offset"}  # those that `Operands` has under another name
 _PEER_LOCK = released_at_fork(RLock())  # a library's one handle is given each caller's stream in turn
 
 
@@ -53,9 +54,10 @@ class BuiltCase:
         tuned: bool,
         most_workspace_bytes: int | None,
         library: ArrayLibrary,
-        programs: Sequence[Program] = (),
+        like: "BuiltCase | None" = None,
     ) -> None:
-        """With the `programs` of another shape in the problem's range, nothing is built."""
+        """If `like` is the dynamic build of another shape in the problem's range, nothing is built."""
+        self._patchable: set[Program] = like._patchable if like else set()  # which new shapes need not probe again
         self.kernel, self.problem, self.config, self.tuned, self.device = kernel, problem, config, tuned, library.device
         self._plain, self._most_workspace_bytes = problem.lowered(), most_workspace_bytes
         self._names = {name: problem.lowered_name(name) for name in "xwy"}
@@ -70,8 +72,8 @@ class BuiltCase:
         self._launch: Patched | None = None
         self._prepare: Patched | None = None
         with self.device.made_current(library.current_stream()):
-            if programs:
-                self._built = DynamicBuild.built(programs, self._plain)
+            if like and isinstance(like._built.state, DynamicBuild):
+                self._built: Built = DynamicBuild.built(like._built.state.programs, self._plain)
             else:
                 self._built = self.device.run(kernel.build, self._plain, config, self.device.target)
             require_workspace_within(self._built, most_workspace_bytes)
@@ -81,14 +83,12 @@ class BuiltCase:
 
     def resized(self, problem: Problem, library: ArrayLibrary) -> "BuiltCase":
         """The same kernel and config for another shape in the range. Raises Unsupported if it does not take that."""
-        state = self._built.state
-        if not isinstance(state, DynamicBuild):
+        if not isinstance(self._built.state, DynamicBuild):
             with self.device.made_current(0):
                 offered = self.device.run(all_configs, self.kernel, problem, self.device.target, {})
             if self.config not in offered:
                 raise Unsupported("it does not offer its config")
-        programs = state.programs if isinstance(state, DynamicBuild) else ()
-        return BuiltCase(self.kernel, problem, self.config, False, self._most_workspace_bytes, library, programs)
+        return BuiltCase(self.kernel, problem, self.config, False, self._most_workspace_bytes, library, self)
 
     @property
     def preparation(self) -> Hashable:
@@ -102,6 +102,8 @@ class BuiltCase:
             extras["residual"] = self.shapes["y"], self.strides["y"], problem.out_dtype
         if problem.filter_scale:
             extras["filter_scale"] = (problem.k,), (1,), "fp32"
+        if problem.statistics:
+            extras["statistics"] = problem.statistics_shape, strides_of(problem.statistics_shape, False), "fp32"
         self.misalignments: dict[str, int] = {}
         for name, offset in OFFSETS.items() if problem.view else ():
             self.strides[name] = problem.strides(name)
@@ -135,9 +137,16 @@ class BuiltCase:
             alignments += [OFFSET_BYTES if name in OFFSETS.values() else self.device.alignment for name in self.extras]
             alignments += [SCALAR_STEP] * len(self.problem.scalars)
             buffers = [range(address, address + size) for address, size in zip(addresses, sizes, strict=True)]
+            program = self._built.state.chosen if isinstance(self._built.state, DynamicBuild) else None
             self._launch, self._prepare = patched(
-                _launches(first), lambda moved: _launches(self._bind(moved)), buffers, alignments
+                _launches(first),
+                lambda moved: _launches(self._bind(moved)),
+                buffers,
+                alignments,
+                program not in self._patchable,
             )
+            if program and self._launch and (self._prepare or not self.prepares):
+                self._patchable.add(program)
 
     def empty(self, library: ArrayLibrary, name: str) -> Any:
         return library.empty(self.shapes[name], self.strides[name], self.dtypes[name])
@@ -184,7 +193,7 @@ class BuiltCase:
     def _bind(self, addresses: Addresses) -> Bound:
         own, (workspace, prepared, *more) = addresses[: len(NAMES)], addresses[len(NAMES) :]
         tensors = {name: self._tensor(name, address) for name, address in zip(NAMES, own, strict=True)}
-        extras = {_EXTRAS[name]: self._tensor(name, address) for name, address in zip(self.extras, more, strict=False)}
+        extras = {_EXTRAS.get(name, name): self._tensor(name, at) for name, at in zip(self.extras, more, strict=False)}
         scalars = scalars_from(self.problem.scalars, more[len(self.extras) :])
         a, b, out = (tensors[self._names[name]] for name in ROLES[self._plain.op])
         bias = tensors["bias"] if self.problem.uses("bias") else None

@@ -217,7 +217,8 @@ class Chooser:
             yield from sorted((_loaded(ref, kind) for ref in wanted), key=lambda each: -each.priority)
 
 
-def own_kernels() -> list[Kernel]:
+@cache
+def own_kernels() -> Sequence[Kernel]:
     return [kernel for ref in select(["own"]) if not (kernel := _loaded(ref, "cpu")).traits.peer]
 
 

@@ -90,7 +90,10 @@ def _cast(tensor: Any, dtype: Any) -> Any:
 
 
 class KernelCall:
-    """Calls one built kernel on PyTorch tensors. The argument for the tensor that it writes may be None."""
+    """Calls one built kernel on PyTorch tensors. The argument for the tensor that it writes may be None.
+
+    If the problem has statistics, a call gives the pair of its result and those.
+    """
 
     def __init__(self, case: BuiltCase, library: ArrayLibrary) -> None:
         self._case, self._library = case, library
@@ -106,7 +109,10 @@ class KernelCall:
         y = result if written == "y" else ready("y", y, stream)
         bias = None if bias is None else ready("bias", bias, stream)
         residual = None if residual is None else ready("residual", residual, stream)
-        bias_at, extras = 0 if bias is None else bias.data_ptr(), () if residual is None else (residual.data_ptr(),)
+        bias_at, extras = 0 if bias is None else bias.data_ptr(), [] if residual is None else [residual.data_ptr()]
+        if case.problem.statistics:
+            result = result, case.empty(library, "statistics")
+            extras.append(result[1].data_ptr())
         case.call(library, x.data_ptr(), w.data_ptr(), y.data_ptr(), bias_at, None, stream, *extras)
         return result
 

@@ -63,6 +63,17 @@ def direct_apply(function: Any) -> Any:
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)
 
 
+def bypass_dispatcher(op: Any, function: Callable[..., Any]) -> None:
+    """Has an operator with no autograd call `function` at once if its first argument is a plain tensor."""
+
+    def call(first: Any, *others: Any, **named: Any) -> Any:
+        is_plain = type(first) is torch.Tensor and not (has_dispatch_mode() or first.is_meta)
+        return (function if is_plain else dispatched)(first, *others, **named)
+
+    if hasattr(op, "_op"):
+        dispatched, op._op = op._op, call
+
+
 _suggest_memory_format = _private("_prims_common.suggest_memory_format")
 
 
@@ -133,7 +144,7 @@ class InductorHooks:
 
     def __init__(self) -> None:
         from torch._inductor import compile as compile_by_inductor
-        from torch._inductor import config, list_mode_options
+        from torch._inductor import config, inductor_prims, list_mode_options
         from torch._inductor.custom_graph_pass import CustomGraphPass
         from torch._inductor.graph import GraphLowering
         from torch._subclasses.fake_tensor import unset_fake_temporarily
@@ -143,7 +154,9 @@ class InductorHooks:
         self.compile, self.graph_pass, self.real_tensors = compile_by_inductor, CustomGraphPass, unset_fake_temporarily
         self.prefers_channels_last = GraphLowering.decide_layout_opt
         self.unchecked_index, self._hint_of = torch.ops.aten._unsafe_index.Tensor, SymNode.hint.__get__
-        changed = ("post_grad_custom_post_pass", "layout_optimization", "force_layout_optimization")
+        self.stored_with_strides = inductor_prims.force_stride_order
+        passes, layout = ("post_grad_custom_post_pass", "joint_custom_post_pass"), "layout_optimization"
+        changed = (*passes, "freezing", layout, f"force_{layout}")
         self._changed = {name: getattr(config, name) for name in changed}
 
     def settings(self, mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from convprof.check.numbers import decode, value_table
 from convprof.check.operands import Arena, repeated
 from convprof.check.reference import Block
 from convprof.check.slips import SlipFinder
+from convprof.check.statistics import statistics_fault
 from convprof.problems.elements import ELEMENTS
 from convprof.store.case import Status
 
@@ -51,7 +52,7 @@ class Checker:
         self._keeps_operands = keeps_operands
         self._outputs = prod(arena.out.layout.shape)
         self._kept: dict[Pattern, list[Expected]] = {}
-        self._passed: dict[Pattern, tuple[Array, Finding]] = {}  # the bits of an output that passed, with its guards
+        self._passed: dict[Pattern, tuple[list[Array], Finding]] = {}  # the bits that passed, with their guards
 
     def warm_ups(self) -> list[Callable[[], object]]:
         """Compute the references that every check starts with, and use its device functions once. They may overlap."""
@@ -75,17 +76,22 @@ class Checker:
 
     def judge(self, pattern: Pattern, passed_before: bool = False) -> Finding:
         """Judge every copy of the output, and its guard bands. `passed_before` rules out a lack of precision."""
-        out = self._arena.out
-        if pattern in self._passed and not self._arena.device.differs(out.words, self._passed[pattern][0]):
-            return self._passed[pattern][1]
+        arena, outputs = self._arena, self._arena.outputs.values()
+        if pattern in self._passed:
+            passed, finding = self._passed[pattern]
+            if not any(arena.device.differs(each.words, bits) for each, bits in zip(outputs, passed, strict=True)):
+                return finding
         finding = self._compare(pattern, passed_before)
-        if stray := self._arena.stray_output():
+        if stray := arena.stray_output():
             return damaged(stray, finding)
+        is_due = finding.status is Status.OK and self._problem.statistics
+        if is_due and (fault := statistics_fault(arena, self._expectation.reference.blocks())):
+            return Finding(Status.WRONG, fault)
         # Whole numbers give most kernels the same bits, and comparing bits reads a fraction of the memory.
         if finding.status is Status.OK and pattern is not Pattern.UNIFORM:
             self._passed.pop(pattern, None)
-            if self._has_room(out.span_bytes):
-                self._passed[pattern] = out.words[:1].copy(), finding
+            if self._has_room(arena.out.span_bytes):
+                self._passed[pattern] = [each.words[:1].copy() for each in outputs], finding
         return finding
 
     def with_operands(self, pattern: Pattern, finding: Finding) -> Finding:

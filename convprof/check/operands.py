@@ -150,6 +150,7 @@ class TensorCopies(Guarded):
 
 _MOST_COPIES = 512
 _INTEGER_POISON = 0x5B
+_OUTPUTS = ("out", "statistics")
 NAMES = {"fprop": ("x", "w", "y"), "dgrad": ("dy", "w", "dx"), "wgrad": ("x", "dy", "dw")}
 
 
@@ -174,6 +175,8 @@ def layouts_of(problem: Problem) -> dict[str, Layout]:
         layouts["bias"] = Layout((1, shape[1], 1), problem.bias_dtype, channels_last=True, is_vector=True)
     if problem.filter_scale:
         layouts["scales"] = Layout((1, problem.k, 1), "fp32", channels_last=True, is_vector=True)
+    if problem.statistics:
+        layouts["statistics"] = Layout(problem.statistics_shape, "fp32", channels_last=False)
     return layouts
 
 
@@ -185,7 +188,8 @@ class Arena:
         self._refuse_what_cannot_fit()
         numpy_dtype(problem.out_dtype)  # so that a kernel can look the type up by its name
         self._tensors = {operand: TensorCopies(device, layout, copies) for operand, layout in self._layouts.items()}
-        self._inputs = {operand: tensor for operand, tensor in self._tensors.items() if operand != "out"}
+        self._inputs = {operand: tensor for operand, tensor in self._tensors.items() if operand not in _OUTPUTS}
+        self.outputs = {operand: tensor for operand, tensor in self._tensors.items() if operand in _OUTPUTS}
         self.out = self._tensors["out"]
         self._offsets = {
             operand: Guarded(device, OFFSET_BYTES, copies)
@@ -254,12 +258,13 @@ class Arena:
         lacks_nan = byte == NAN_BYTE and ELEMENTS[self.problem.out_dtype].is_integer
         self.poison_byte = _INTEGER_POISON if lacks_nan else byte
         self._move("out", pattern)
-        self.out.poison(self.poison_byte)
+        for output in self.outputs.values():
+            output.poison(self.poison_byte)
 
     def repeat_output(self, used_copies: int) -> None:
         """Fill the copies that a case does not use with its first output, as the checker judges them all."""
-        if used_copies < self.copies:
-            self.out.words[used_copies:] = self.out.words[:1]
+        for output in self.outputs.values() if used_copies < self.copies else ():
+            output.words[used_copies:] = output.words[:1]
 
     def alter(self) -> None:
         """Make `a` an input that no kernel has seen. It has no reference, so the next check must load it again."""
@@ -277,6 +282,8 @@ class Arena:
 
     def stray_output(self) -> str | None:
         """What was written around the outputs since they were poisoned."""
+        if (sums := self.outputs.get("statistics")) and (offset := sums.first_stray_write()) is not None:
+            return describe_write(offset, sums, "its statistics")
         if (offset := self.out.first_stray_write()) is None:
             return None
         if 0 <= offset < self.out.span_bytes:
@@ -307,7 +314,7 @@ class Arena:
         """On the CPU an allocation succeeds anyway, and the system then kills a process of its choice."""
         originals = {operand: {inputs.source(each, operand) for each in Pattern} for operand in self._layouts}
         needed = sum(
-            layout.span_bytes * (self.copies + (1 + len(originals[operand])) * (operand != "out"))
+            layout.span_bytes * (self.copies + (1 + len(originals[operand])) * (operand not in _OUTPUTS))
             for operand, layout in self._layouts.items()
         )
         if needed > (free := self.device.free_bytes()):

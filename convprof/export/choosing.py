@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 
 from convprof.backends.target import Target, typical_target
 from convprof.errors import InputError
-from convprof.export.recording import Code, NotExportable, record, require_room
+from convprof.export.recording import Code, NotExportable, record, require_exportable
 from convprof.kernel.catalog import KernelRef, built_in_names, select
 from convprof.kernel.contract import (
     Built,
@@ -130,7 +130,7 @@ class Builder:
 
     def build(self, requests: Sequence[Request]) -> list[Variant]:
         for request in requests:
-            require_room(request.problem)
+            require_exportable(request.problem)
         offers = (offered_configs(kernel, each.problem, each.target) for each in requests for kernel in self._in_order)
         require_offered(self._pinned, offers)
         for name in {each.winner.kernel for each in requests if each.winner} - self._kernels.keys():

@@ -54,7 +54,9 @@ def members_of(problem: Problem) -> dict[str, str]:
     return members | {operand: others[operand] for operand in layouts_of(plain) if operand in others}
 
 
-def require_room(problem: Problem) -> None:
+def require_exportable(problem: Problem) -> None:
+    if problem.statistics:
+        raise InputError(f"{problem.name}: a problem with statistics cannot be exported; add --set statistics=none")
     if (size := sum(layout.span_bytes for layout in layouts_of(problem.lowered()).values())) > _MOST_BYTES:
         raise InputError(f"{problem.name}: its tensors take {size / 1e12:,.1f} TB, and export's limit is 1 TB")
 

@@ -81,6 +81,7 @@ class Operands:
     b_offset: Tensor | None = None
     out_offset: Tensor | None = None
     scalars: Mapping[str, float] = field(default_factory=dict, hash=False)  # of the epilogue, in the problem's order
+    statistics: Tensor | None = None  # a second output: fp32, dense, and of the problem's `statistics_shape`
 
     def tensors(self) -> dict[str, Tensor]:
         """Those that are present, by name."""

@@ -55,7 +55,7 @@ class Job:
     recorded: frozenset[CaseKey] = frozenset()  # cases to leave out
     frozen: Mapping[str, tuple[Choice, ...]] | None = None  # by kernel: these configs, and no search
     repeat: int = 0
-    check: bool = True  # False only for frozen configs that have passed
+    check: bool = True  # False only for frozen configs that have passed, or if only a peer's time is wanted
     alone: bool = False  # build and time each case by itself, to find which one faults
     defers: bool = False  # leave out a kernel with slow builds that are not in the cache, and answer `Deferred`
     failed_builds: FailedBuilds = field(default_factory=dict)

@@ -160,10 +160,13 @@ class Supervisor:
             if self.target.kind == "cuda":
                 self._start_slow_builder()
 
-    def start_fast_builds(self, problems: Collection[Problem], settings: Settings) -> None:
+    def start_fast_builds(self, problems: Collection[Problem], settings: Settings, only: Collection[str] = ()) -> None:
+        """For all kernels, or `only` some. It ends the builds of an earlier call."""
         fast = {name for name, kernel in self.kernels.items() if kernel.builds_ahead and not kernel.slow_builds}
-        refs = tuple(ref for ref in self.refs if ref.name in fast)
+        refs = tuple(ref for ref in self.refs if ref.name in fast and (ref.name in only or not only))
         if self.target.kind == "cuda" and refs and len(problems) > 1:
+            if self._builder:
+                self._builder.stop()
             self._builder = self._spawn("cpu")
             self._builder.send(Prebuild(self.target, refs, problems, settings))
 

@@ -1,4 +1,4 @@
-"""Reads `epilogue`, `view` and `filter_scale`, checks that they fit the problem, and gives equal meanings one form."""
+"""Reads `epilogue` and `view`, gives equal meanings one form, and checks that every feature fits the problem."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -16,6 +16,7 @@ from convprof.problems.yaml_tree import Node
 
 _NOTHING = ("", "~", "null", "none", "false")
 _MAY_BE_NONE = ("activation", "expr", "channels", "row_pitch")
+_SUMMED_DTYPES = ("fp16", "bf16", "tf32", "fp32")
 _TYPES: dict[str, Callable[..., Value]] = {"epilogue": Epilogue, "view": Views, "view.x": View, "view.y": View}
 _EXAMPLES = {"epilogue": "{bias: true, activation: relu}", "view": "{y: {channels: 96, channel_offset: 32}}"}
 
@@ -123,6 +124,13 @@ def feature_faults(problem: Problem) -> Iterator[Fault]:
     if problem.filter_scale and (problem.op != "fprop" or problem.transposed):
         what = "this problem is transposed" if problem.transposed else f"op is {problem.op}"
         yield Key("filter_scale"), f"is only for plain fprop, and {what}; leave it out"
+    if problem.statistics:
+        if problem.op != "fprop":
+            yield Key("statistics"), f"is only for fprop, and op is {problem.op}; leave it out, or use op: fprop"
+        elif problem.out_dtype not in _SUMMED_DTYPES:
+            yield Key("statistics"), f"needs an out_dtype of {', '.join(_SUMMED_DTYPES)}, got {problem.out_dtype}"
+        elif problem.dynamic or problem.view_of("y") != View():
+            yield Key("statistics"), f"excludes {'dynamic' if problem.dynamic else 'a view of y'}; leave one out"
     if problem.view:
         for tensor in "xy":
             yield from _view_faults(problem, tensor)

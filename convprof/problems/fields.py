@@ -12,7 +12,7 @@ AXIS_FIELDS = ("size", "filter", "stride", "dilation", "pad", "output_pad")
 FLAG_FIELDS = ("transposed", "filter_scale")
 FIELDS = (
     *("name", "n", "c", "k", *AXIS_FIELDS, "groups", "op", "transposed", "dtype", "out_dtype", "layout"),
-    *("epilogue", "filter_scale", "view", "dynamic", "count"),
+    *("epilogue", "filter_scale", "view", "dynamic", "statistics", "count"),
 )
 # The keys of each mapping, by its dotted spelling.
 MAPPINGS = {

@@ -40,7 +40,8 @@ OPS = ("fprop", "dgrad", "wgrad")
 TRANSPOSED_OPS = {"fprop": "dgrad", "dgrad": "fprop", "wgrad": "wgrad"}  # to a plain problem's op, and back
 CHANNELS_LAST = ("nwc", "nhwc", "ndhwc")  # by rank
 CHANNELS_FIRST = ("ncw", "nchw", "ncdhw")
-FEATURES = ("epilogue", "view", "filter_scale", "scalars", "dynamic")
+FEATURES = ("epilogue", "view", "filter_scale", "scalars", "dynamic", "statistics")
+STATISTICS = ("batch", "image")  # what each channel's sums run over
 DYNAMIC_FIELDS = ("n", "size", "channels", "filter", "stride", "pad")
 # The tensors that each op gets as a, b and out. A gradient goes by the name of its tensor.
 ROLES = {"fprop": ("x", "w", "y"), "dgrad": ("y", "w", "x"), "wgrad": ("x", "y", "w")}
@@ -71,6 +72,7 @@ class Problem:
     filter_scale: bool = False
     view: Views | None = None
     dynamic: tuple[str, ...] = ()  # of DYNAMIC_FIELDS and in their order: what may differ between calls of one build
+    statistics: str | None = None  # one of STATISTICS
 
     @property
     def rank(self) -> int:
@@ -150,6 +152,12 @@ class Problem:
         """The type in which the epilogue is computed, and filter scales are applied."""
         return "fp64" if self.dtype == "fp64" else "fp32"
 
+    @property
+    def statistics_shape(self) -> Axes:
+        """Of the sums of the output and of its squares, as [image, power, channel]. A whole batch is one image."""
+        plain = self.lowered()
+        return self.n if self.statistics == "image" else 1, 2, plain.shape(ROLES[plain.op][2])[1]
+
     def view_of(self, tensor: str) -> View:
         view: View = getattr(self.view, tensor, View())
         return view
@@ -203,7 +211,7 @@ class Problem:
         """The inverse of `stated`. It trusts its input; users' text goes through the readers."""
         given = {**default_fields(len(fields["size"]), fields.get("dtype", "fp16")), **fields}
         scalars = ("n", "c", "k", "groups", "op", "transposed", "filter_scale", "dtype", "out_dtype", "layout")
-        known = {key: given[key] for key in scalars}
+        known = {key: given[key] for key in (*scalars, "statistics")}
         known |= {key: tuple(given[key]) for key in ("size", "filter", "stride", "dilation", "output_pad")}
         return cls(
             **known,
@@ -252,6 +260,7 @@ def default_fields(rank: int, dtype: str) -> dict[str, Any]:
         "op": "fprop",
         "transposed": False,
         "filter_scale": False,
+        "statistics": None,
         "dtype": "fp16",
         "out_dtype": ELEMENTS[dtype].default_out,
         "layout": CHANNELS_LAST[rank - 1],

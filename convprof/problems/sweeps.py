@@ -33,6 +33,7 @@ _PREFIXES = {
     "groups": "g",
     "out_dtype": "to_",
     "dynamic": "any_",
+    "statistics": "sums_by_",
 } | dict.fromkeys(_SELF_EVIDENT, "")
 _PART_PREFIXES = {"activation": "", "channels": "c", "channel_offset": "at", "row_pitch": "pitch"}
 

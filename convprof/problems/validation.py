@@ -70,6 +70,7 @@ def resolve(settings: Sequence[Setting], values: Sequence[Value], name: str) -> 
     channels_first = fields["layout"] in (*CHANNELS_FIRST, "channels_first")
     fields["layout"] = (CHANNELS_FIRST if channels_first else CHANNELS_LAST)[rank - 1]
     fields["dynamic"] = in_dynamic_order(fields.get("dynamic", "").split("+"))
+    fields["statistics"] = None if fields["statistics"] == "none" else fields["statistics"]
     problem = Problem(**fields)
     if mappings:
         problem = with_features(problem, mappings)

@@ -14,7 +14,16 @@ from convprof.problems.elements import ELEMENTS, INPUT_DTYPES
 from convprof.problems.epilogue import Epilogue, number_text
 from convprof.problems.fields import FLAG_FIELDS, Key
 from convprof.problems.mistakes import MAX_FILTER, MAX_INTEGER, MAX_NAME_LENGTH, Mistake, closest, shortened
-from convprof.problems.problem import CHANNELS_FIRST, CHANNELS_LAST, DYNAMIC_FIELDS, OPS, View, Views, in_dynamic_order
+from convprof.problems.problem import (
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
+    DYNAMIC_FIELDS,
+    OPS,
+    STATISTICS,
+    View,
+    Views,
+    in_dynamic_order,
+)
 
 _Value = TypeVar("_Value")
 
@@ -91,6 +100,7 @@ _WORDS = {
     "dtype": INPUT_DTYPES,
     "out_dtype": tuple(ELEMENTS),
     "layout": (*CHANNELS_LAST, *CHANNELS_FIRST, "channels_last", "channels_first"),
+    "statistics": ("none", *STATISTICS),
 }
 # The names of types that CUTLASS and oneDNN share.
 SHORT_DTYPES = {"f64": "fp64", "f32": "fp32", "f16": "fp16", "bf16": "bf16", "s8": "int8", "s32": "int32"}
@@ -124,6 +134,7 @@ _ALIASES = {
     "dtype": DTYPE_ALIASES,
     "out_dtype": DTYPE_ALIASES,
     "layout": {"channels_last_3d": "ndhwc", "nlc": "nwc", "ncl": "ncw"},
+    "statistics": dict.fromkeys(("false", "null", "~"), "none"),
 }
 _DYNAMIC_ALIASES = {"batch": "n", "c": "channels", "k": "channels", "kernel_size": "filter", "padding": "pad"}
 _TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}

@@ -19,7 +19,7 @@ _COLUMNS = {
     "float64": "time_us search_us prepare_us floor_us tflops gbps",
 }
 _MORE_COLUMNS = {
-    "str": "pays_against imported_verdict detail dynamic",
+    "str": "pays_against imported_verdict detail dynamic statistics",
     "bool": "filter_scale imported",
     "Int64": "pays_after_calls failed_configs other_processes",
     "float64": (

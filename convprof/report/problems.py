@@ -66,6 +66,7 @@ def problem_row(problem: Problem) -> dict[str, Any]:
         "filter_scale": problem.filter_scale,
         "view": problem.view.stated() if problem.view else None,
         "dynamic": "+".join(problem.dynamic) or None,
+        "statistics": problem.statistics,
         "out_size": list(problem.out_size),
         "count": problem.count,
         "flops": problem.flops,
@@ -85,7 +86,7 @@ _DEFAULTS = {
     "out_dtype": "",
 }
 _LAST = ("out_size", "count")
-_FEATURES = ("dynamic", "filter_scale", "view", "epilogue")
+_FEATURES = ("dynamic", "statistics", "filter_scale", "view", "epilogue")
 
 
 def write_problem_table(problems: Sequence[Problem], stream: TextIO) -> None:

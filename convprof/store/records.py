@@ -11,7 +11,7 @@ import msgspec
 from convprof.problems.elements import ELEMENTS
 from convprof.problems.epilogue import ACTIVATIONS, Epilogue, parse
 from convprof.problems.mistakes import MAX_FILTER, Mistake
-from convprof.problems.problem import OPS, Problem, Views
+from convprof.problems.problem import OPS, STATISTICS, Problem, Views
 from convprof.store.case import Case
 from convprof.store.header import Header
 from convprof.store.json_lines import RUN, Malformed, changed_fields, expected, from_json
@@ -135,4 +135,5 @@ def _is_valid(p: Problem) -> bool:
         and type(p.layout) is str
         and type(p.transposed) is bool
         and type(p.filter_scale) is bool
+        and p.statistics in (None, *STATISTICS)
     )

@@ -11,7 +11,7 @@ from .slide import SlidePlan
 from .strips import StripsPlan
 
 DEVICE = "cuda"
-FEATURES = ("epilogue", "view", "filter_scale", "scalars", "dynamic")
+FEATURES = ("epilogue", "view", "filter_scale", "scalars", "dynamic", "statistics")
 DETERMINISTIC = True
 PRIORITY = 2
 QUICK_CONFIGS = 8

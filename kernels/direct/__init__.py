@@ -28,7 +28,7 @@ from ..shared.split_k import Reducer, Reduction
 from ..shared.structs import I64, Pointer, Struct, constants
 
 DEVICE = "cuda"
-FEATURES = ("epilogue", "view", "filter_scale", "scalars", "dynamic")
+FEATURES = ("epilogue", "view", "filter_scale", "scalars", "dynamic", "statistics")
 DETERMINISTIC = True
 PRIORITY = -1
 ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")

@@ -8,7 +8,7 @@ from .plans import ForwardPlan, WgradPlan
 from .tiles import FORMATS, gemm_of, group_sides
 
 DEVICE = "cuda"
-FEATURES = ("epilogue", "view", "filter_scale", "scalars")
+FEATURES = ("epilogue", "view", "filter_scale", "scalars", "statistics")
 DETERMINISTIC = True
 PRIORITY = 2
 QUICK_CONFIGS = 8

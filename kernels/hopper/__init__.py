@@ -13,7 +13,7 @@ from .wgrad_plan import WgradPlan
 from .winograd import WinogradPlan
 
 DEVICE = "cuda"
-FEATURES = ("epilogue", "view", "filter_scale", "scalars", "dynamic")
+FEATURES = ("epilogue", "view", "filter_scale", "scalars", "dynamic", "statistics")
 DETERMINISTIC = True
 PRIORITY = 1
 QUICK_CONFIGS = 6

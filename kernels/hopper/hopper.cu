@@ -13,6 +13,7 @@
 //   further down. For that, the GEMM has rows for the padding too, and their outputs are dropped.
 // - PLANAR: the source is channels first, and a band lies in shared memory as CHUNK channels of 64 pixels.
 // - SWAPPED: the filters are the rows of wgmma and the pixels its columns, so TILE_M can be any multiple of 8.
+// - SUMS: the epilogue takes the problem's statistics, as statistics.cuh describes.
 // - GATHERS: the producers' threads load the source, and TMA loads only the filters.
 // - OPERAND_PARTS over 1: fp32 is split as ../shared/bf16_parts.cuh describes, and each part has a buffer in the stage.
 #include "gather.cuh"
@@ -116,7 +117,8 @@ INLINE void produce(const GemmShape& p, Shared shared, const TensorMap* x, const
         load_stage(p, shared, x, w, state, tile, start, tap, chunk, steps_before, needs_filters, offset);
       if (PREFETCHES && step >= steps.count - CHUNKS && me.fills(state))
         prefetch_rows(p, x, tile_index(shared, item) + GRID, chunk, offset);
-      if (DYNAMIC && step == 0 && me.fills(state)) fetch_tile(shared, {pointers.counters}, item + FETCH_AHEAD);
+      if (DYNAMIC && step == 0 && me.fills(state))
+        fetch_tile(shared, {static_cast<u32*>(pointers.workspace)}, item + FETCH_AHEAD);
       if (++chunk < CHUNKS) continue;
       chunk = 0;
       if ((tap.at[2] += INNER_TAPS) < taps[2].first + taps[2].count) continue;
@@ -185,6 +187,8 @@ INLINE void mainloop(const GemmShape& p, Shared shared, Role me, int item, int s
 
 INLINE void consume(const GemmShape& p, Shared shared, const TensorMap* y, const Pointers& pointers, Role me) {
   Accumulators acc;
+  ColumnSums sums;
+  float* parts = static_cast<float*>(pointers.workspace);
   PipelineState state{0, 0};
   int slot = 0, steps_before = 0;
   for (int item = 0; has_item(shared, item); item++) {
@@ -192,12 +196,14 @@ INLINE void consume(const GemmShape& p, Shared shared, const TensorMap* y, const
     const int steps = steps_of(PHASES > 1 ? p.window(tile.phase) : p.window(0)).count;
     if (tile.phase == 0) steps_before = 0;
     if (!PINGPONG || item % 2 == me.index) {
+      if (SUMS && STATISTICS_SETS > 1) sums.finish_sets(p, me, parts, tile.row / (p.rows / STATISTICS_SETS));
       const TileOutput to(p, pointers.outputs, me, tile);
       mainloop(p, shared, me, item, steps, steps_before, state, acc);
-      to.store(me, y, shared, acc, slot);
+      to.store(me, y, shared, acc, slot, sums);
     }
     state.skip(steps), steps_before += steps;
   }
+  if (SUMS) sums.finish_sets(p, me, parts, STATISTICS_SETS);
   if (STORE == BY_TMA && me.lane == 0) wait_for_stores<0>();
 }
 

@@ -1,7 +1,6 @@
 // The epilogue of hopper.cu: the ways in which a consumer stores its accumulators. plan.py chooses one.
 #pragma once
-#include "schedule.cuh"
-#include "../shared/destination.cuh"
+#include "statistics.cuh"
 
 enum Store { DIRECTLY, BY_TMA, BY_ROWS, BY_COLUMNS };
 
@@ -40,7 +39,7 @@ INLINE void stage_matrices(const TileDestination& to, int row, int first, const 
 
 // For a channels-last output. Each warp has SLOTS slots to itself, so warps never wait for each other.
 INLINE void store_rows(const TileDestination& to, Role me, const TensorMap* y, Shared shared, const Accumulators& acc,
-                       int& slot) {
+                       int& slot, ColumnSums& sums) {
   char* slots = shared.base + STAGING_AT + (me.index * 4 + me.warp) * SLOTS * SLOT_BYTES;
 #pragma unroll
   for (int first = 0; first < TILE_N; first += SLOT_COLUMNS) {
@@ -61,6 +60,7 @@ INLINE void store_rows(const TileDestination& to, Role me, const TensorMap* y, S
         store_tile(y, shared_address(staged), to.channel(first), to.rows.first + row, to.offset >> 4);
         commit_stores();
       }
+      if constexpr (SUMS) sums.add(to, row, first, staged);
     }
   }
 }
@@ -126,6 +126,20 @@ struct TileOutput {
       const int column = first_row(me, i / 2) + i % 2 * 8 + me.lane / 4;
       if (to.has(column)) biases[i / 2][i % 2] = widen(outputs.bias[to.channel(column)]);
     }
+    if (USES_RESIDUAL && p.channels_last) prefetch_residual(me);
+  }
+
+  // The epilogue waits for each slot's residuals in turn, so they are brought into L2 first, a sector at a time.
+  INLINE void prefetch_residual(Role me) const {
+    constexpr int SECTOR = 32 / sizeof(Out);
+#pragma unroll
+    for (int band = 0; band < BANDS; band++)
+#pragma unroll
+      for (int first = 0; first < TILE_N; first += 2 * SECTOR) {
+        const int column = first + me.lane / 16 * SECTOR;
+        const i64 element = to.element(to.p.residual, first_row(me, band) + me.lane % 16, column);
+        if (column < TILE_N && element >= 0) prefetch_word(to.outputs.residual + element);
+      }
   }
 
   // A warpgroup transposes a band with stmatrix, into a buffer that is made of its warps' slots.
@@ -159,12 +173,13 @@ struct TileOutput {
     }
   }
 
-  INLINE void store(Role me, const TensorMap* y, Shared shared, const Accumulators& acc, int& slot) const {
+  INLINE void store(Role me, const TensorMap* y, Shared shared, const Accumulators& acc, int& slot,
+                    ColumnSums& sums) const {
     if (SLOTS > 0 && STAGING_AT == 0) named_sync(STAGES_FREE, TILE_CONSUMERS * 128);  // the only tile reuses the stages
     if constexpr (SWAPPED) store_swapped(me, y, shared, acc, slot);
     else if constexpr (SPLIT > 1) reduce_and_store(to, me, shared, acc);
     else if constexpr (STORE == DIRECTLY) store_directly(to, me, acc);
     else if constexpr (STORE == BY_COLUMNS) store_columns(to, me, shared, acc);
-    else store_rows(to, me, y, shared, acc, slot);
+    else store_rows(to, me, y, shared, acc, slot, sums);
   }
 };

@@ -15,6 +15,7 @@ from ..shared import wgmma
 from ..shared.gemm import round_up
 from ..shared.hardware import Hardware
 from ..shared.planning import Arguments, DeviceFunction, Outputs, even_share
+from ..shared.statistics import output_bytes
 from ..shared.structs import Pointer, Struct
 from ..shared.tile_scheduler import ClearCounters, can_schedule
 from . import tensor_maps
@@ -28,6 +29,7 @@ _PINGPONG = [(192, 128), (128, 128), (64, 256), (256, 64), (128, 64), (64, 128),
 _SINGLE = [(64, 128), (64, 64), (64, 32), (64, 16)]
 _SPLITS = (2, 4, 8)
 _MOST_BUSY_TO_SCHEDULE = 1.25  # times the time of the memory
+_MOST_IDLE_TO_SUM = 1 / 8  # of the SMs
 _USABLE_BY_LARGE_CLUSTERS = 0.91  # of the SMs: a cluster cannot span two GPCs, so the rest wait for a second wave
 
 _SLOT_ROW_BYTES = 128
@@ -50,7 +52,7 @@ class Pointers(Struct):
     outputs: Outputs
     x: Annotated[int, Pointer("const In", "a")]
     x_offset: Annotated[int, Pointer("const i64", "a_offset")]
-    counters: Annotated[int, Pointer("u32", "workspace")]
+    workspace: Annotated[int, Pointer("void", "workspace")]  # the tile scheduler's counters, or the statistics' parts
 
 
 @dataclass(frozen=True)
@@ -218,9 +220,13 @@ class ForwardPlan(PipelinePlan):
             return False
         if self.is_crowded and 192 < self.band_columns < 256:
             return False
-        if self.accumulators_per_thread > (96 if self.is_crowded else 128) and self.problem.uses("residual"):
+        if self.accumulators_per_thread > (96 if self.is_crowded else 128) and self._has_large_epilogue:
             return False  # no registers are left for the epilogue
         return self.accumulators_per_thread <= 128 or self.store is not Store.DIRECTLY
+
+    @property
+    def _has_large_epilogue(self) -> bool:
+        return self.problem.uses("residual") or self.statistics_parts > 0
 
     @property
     def tiles_across(self) -> int:
@@ -234,8 +240,25 @@ class ForwardPlan(PipelinePlan):
     def grid(self) -> int:
         if self.split > 1:
             return self.tiles * self.split
-        multiple = self.tiles_across if self.resident else 1
+        multiple = self.tiles_across if self.resident or self._may_sum else 1
         return minimum(self.tiles, max(1, self.hardware.sm_count // multiple) * multiple)
+
+    @property
+    def _may_sum(self) -> bool:
+        """Whether the problem and the tiles let a block keep to the same columns, and take their statistics."""
+        problem, sms = self.problem, self.hardware.sm_count
+        if not (problem.statistics and problem.channels_last and ELEMENTS[problem.out_dtype].bytes == 2):
+            return False
+        sets = problem.statistics_shape[0]
+        has_whole_images = sets == 1 or self.gemm.rows % (sets * self.tile_m) == 0
+        return has_whole_images and not self.dynamic and sms % self.tiles_across <= _MOST_IDLE_TO_SUM * sms
+
+    @cached_property
+    def statistics_parts(self) -> int:
+        if not self._may_sum or self.store not in (Store.BY_TMA, Store.BY_ROWS):
+            return 0
+        parts, (sets, *others) = self.grid // self.tiles_across * self.consumers * 4, self.problem.statistics_shape
+        return parts * (sets == 1 or 4 * parts * sets * prod(others) < output_bytes(self.problem) / 2)
 
     @cached_property
     def rounds(self) -> int:
@@ -306,9 +329,8 @@ class ForwardPlan(PipelinePlan):
         room = self.buffer_bytes - self._resident_bytes - staging_bytes
         # Three tiles ahead is enough; short mainloops gain more from slots for their output.
         ahead = max(4, 3 * steps) * 128 // self.mode.row_bytes
-        stages = min(
-            MOST_STAGES, room // self.stage_bytes, ahead if self.problem.dynamic else steps * self.rounds, ahead
-        )
+        wanted = ahead if self.problem.dynamic else min(ahead, steps * self.rounds)
+        stages = min(MOST_STAGES, room // self.stage_bytes, wanted)
         needs_even = self.mode.gather and self.team == 128 and self.pingpong and not self.promotes  # see hopper.cu
         return stages - stages % 2 * needs_even
 
@@ -366,6 +388,10 @@ class ForwardPlan(PipelinePlan):
         values |= self.values_of("tile_m", "tile_n", "consumers", "pingpong", "resident", "split", "dynamic")
         values |= {"tiles_n": self.tiles_across // problem.groups, "planar": gemm.is_planar, "tile_steps": self.steps}
         values["swapped"] = self.has({"swapped": True})
+        values |= {
+            "sums": self.statistics_parts > 0,
+            "statistics_sets": problem.n if problem.statistics == "image" else 1,
+        }
         values["x_moves"] = problem.view_of(gemm.source.tensor).device_offset and not gemm.source.is_copied
         values["y_moves"] = problem.view_of(gemm.out_tensor).device_offset
         return values

@@ -66,6 +66,10 @@ class SwappedPlan(ForwardPlan):
         return self._is_possible and super().takes_range()
 
     @property
+    def _may_sum(self) -> bool:
+        return False
+
+    @property
     def variants(self) -> Sequence[Self]:
         return ()
 

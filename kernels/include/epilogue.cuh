@@ -29,7 +29,16 @@ __device__ inline Math relu(Math x) { return max(x, 0); }
 __device__ inline Math relu6(Math x) { return clamp(x, 0, 6); }
 __device__ inline Math gelu(Math x) { return Math(0.5) * x * (1 + ::erf(x * Math(0.70710678118654752))); }
 __device__ inline Math sigmoid(Math x) { return is_same<Math, float> ? __fdividef(1, 1 + exp(-x)) : 1 / (1 + exp(-x)); }
-__device__ inline Math silu(Math x) { return x * sigmoid(x); }
+__device__ inline Math silu(Math x) {
+#if __CUDA_ARCH__ >= 750
+  if constexpr (is_same<Out, bf16>) {  // whose rounding is coarser than the error of the hardware's tanh
+    float half = 0.5f * x, tanh_of_half;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(tanh_of_half) : "f"(half));
+    return half + half * tanh_of_half;
+  }
+#endif
+  return x * sigmoid(x);
+}
 }  // namespace fn
 
 // Applies the epilogue without its final ReLU, which `pack` can apply at no cost.

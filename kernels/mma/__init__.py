@@ -7,7 +7,7 @@ from ..shared.gemm import unmet_tensor_core_need
 from .plan import ForwardPlan, WgradPlan, gemm_of
 
 DEVICE = "cuda"
-FEATURES = ("epilogue", "view", "filter_scale", "scalars", "dynamic")
+FEATURES = ("epilogue", "view", "filter_scale", "scalars", "dynamic", "statistics")
 DETERMINISTIC = True
 QUICK_CONFIGS = 4
 ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")

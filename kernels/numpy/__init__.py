@@ -21,7 +21,7 @@ from convprof.kernel import (
 )
 
 DEVICE = "cpu"
-FEATURES = ("epilogue", "view", "filter_scale", "scalars", "dynamic")
+FEATURES = ("epilogue", "view", "filter_scale", "scalars", "dynamic", "statistics")
 DETERMINISTIC = True
 
 Array = Any
@@ -55,6 +55,8 @@ def bind(built: Built, operands: Operands) -> Bound:
             _wgrad(problem, a, b, out)
         else:
             _gather_and_multiply(problem, a, b, out, terms, operands.scalars)
+        if operands.statistics:
+            _sum_outputs(problem, out, as_array(operands.statistics))
 
     return Bound(launch, prepare if operands.scales else None)
 
@@ -96,6 +98,15 @@ def _wgrad(problem: Problem, x: Array, dy: Array, dw: Array) -> None:
         gradients = dy[pixels].astype(acc.dtype).reshape(len(pixels[0]), problem.groups, -1)
         acc += gradients.transpose(1, 2, 0) @ _im2col(problem, x, pixels)
     dw[...] = _rounded(acc.reshape(dw.shape), problem.out_dtype)
+
+
+def _sum_outputs(problem: Problem, out: Array, statistics: Array) -> None:
+    sums = np.zeros(statistics.shape)
+    with np.errstate(all="ignore"):
+        for pixels in _tiles(problem, out):
+            values = out[pixels].astype(sums.dtype)
+            np.add.at(sums, pixels[0] % len(sums), np.stack([values, values * values], axis=1))
+        statistics[...] = sums
 
 
 def _tiles(problem: Problem, tensor: Array) -> Iterator[tuple[Array, ...]]:

@@ -65,17 +65,22 @@ template <int COLUMNS, class Rows = RowsFrom> struct Destination {
     return group * p.columns.value + (MERGED_PHASES ? p.columns.peel(column) : column);
   }
 
-  // Gives the offset of a row's pixel in a tensor shaped like the output, or -1. The column only selects the phase.
-  INLINE i64 pixel(const Strides& strides, int row, int column = 0) const {
+  // Gives a row's pixel, and whether the output has it. The column only selects the phase.
+  INLINE bool locate(int row, int column, Place& place) const {
     const Place phase_at = phase_place(p.axes, MERGED_PHASES ? p.columns.divide(first_column + column) : phase);
-    Place place = rows(p, row);
+    place = rows(p, row);
     bool exists = place.n < p.n;
 #pragma unroll
     for (int a = 0; a < 3; a++) {
       place.at[a] = place.at[a] * p.axes[a].phases.value + phase_at.at[a];
       exists &= place.at[a] < p.axes[a].out_size;
     }
-    return exists ? strides.of(place) : -1;
+    return exists;
+  }
+  // Gives the offset of that pixel in a tensor shaped like the output, or -1.
+  INLINE i64 pixel(const Strides& strides, int row, int column = 0) const {
+    Place place;
+    return locate(row, column, place) ? strides.of(place) : -1;
   }
   INLINE i64 element(const Strides& strides, int row, int column) const {
     const i64 first = pixel(strides, row, column);
@@ -96,12 +101,19 @@ template <int COLUMNS, class Rows = RowsFrom> struct Destination {
 
   INLINE Pair<Math> residual(int row, int half, int column) const {
     if (!USES_RESIDUAL) return {};
-    row += half * 8 + lane / 4, column += lane % 4 * 2;
-    const Out* first = outputs.residual + max(element(p.residual, row, column), 0ll);
-    const Pair<Out> pair = has_whole_pairs()
-                               ? *reinterpret_cast<const Pair<Out>*>(first)
-                               : Pair<Out>{*first, outputs.residual[max(element(p.residual, row, column + 1), 0ll)]};
-    return {Math(widen(pair.first)), Math(widen(pair.second))};
+    row += half * 8 + lane / 4;
+    const int own = lane % 4 * 2;
+    if (!has_whole_pairs()) {
+      const auto at = [&](int i) { return outputs.residual[max(element(p.residual, row, column + own + i), 0ll)]; };
+      return {Math(widen(at(0))), Math(widen(at(1)))};
+    }
+    // With no branch here, a row's loads share one address, and the compiler can start them all early.
+    Place place;
+    const bool exists = locate(row, column + own, place);
+    const Out* start = settled(outputs.residual + p.residual.of(place) + channel(MERGED_PHASES * column + own));
+    u32 words[ceil_div(int(sizeof(Pair<Out>)), 4)];
+    load_if<sizeof(Pair<Out>)>(words, exists & has(column + own), start + !MERGED_PHASES * column);
+    return widen_pair<Math, Out>(words);
   }
 
   INLINE Pair<Out> finished(int row, int half, int column, Pair<Math> b, const Sum* four) const {

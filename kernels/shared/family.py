@@ -45,6 +45,7 @@ from .hardware import Hardware
 from .patches import operands_for
 from .planning import DeviceFunction, Outputs, Plan
 from .ranges import ranges_of
+from .statistics import reading_clocks, statistics_functions
 from .structs import Struct, structs_header
 
 _Compiler = Callable[..., Binary]
@@ -111,7 +112,7 @@ class Family:
         best |= (scored[index] for index in self._always_tried([plan for plan, _ in scored]))
         for method in methods:
             best |= [each for each in scored if type(each[0]) is method][: self.most_of_each_method]
-        best |= {variant: variant.estimate_clocks() for plan in best for variant in plan.variants}
+        best |= {variant: _clocks(variant) for plan in best for variant in plan.variants}
         plans = sorted(best, key=best.__getitem__)
         for method in () if problem.dynamic else methods:
             own = [plan for plan in plans if type(plan) is method]
@@ -191,7 +192,8 @@ class Family:
             headers = {"structs.cuh": structs, **own}
             return function, compiler(function.source, target, headers=headers, options=_OPTIONS), given
 
-        prepare, launch = ([*map(compiled, each)] for each in (plan.preparing, (*plan.before, plan, *plan.after)))
+        functions = (*plan.before, plan, *plan.after, *statistics_functions(problem, plan))
+        prepare, launch = ([*map(compiled, each)] for each in (plan.preparing, functions))
         binaries = dict.fromkeys(binary for _, binary, _ in (launch[len(plan.before)], *launch, *prepare))
         workspace_bytes = sum(each.workspace_bytes for each, *_ in launch)
         prepared_bytes = sum(each.prepared_bytes for each, *_ in prepare)
@@ -231,11 +233,15 @@ def _once(function: Callable[..., _Result]) -> Callable[..., _Result]:
     return call
 
 
+def _clocks(plan: Plan) -> float:
+    return plan.estimate_clocks() + reading_clocks(plan)
+
+
 def _scored(plans: Iterable[Plan]) -> list[tuple[Plan, float]]:
     """From the best score, which is the estimate with the penalty for faster plans of the same kind."""
     seen: Counter[Hashable] = Counter()
     scored: dict[Hashable, tuple[Plan, float]] = {}
-    for plan, clocks in sorted(((plan, plan.estimate_clocks()) for plan in plans), key=itemgetter(1)):
+    for plan, clocks in sorted(((plan, _clocks(plan)) for plan in plans), key=itemgetter(1)):
         if (equivalent := plan.equivalent) not in scored:
             scored[equivalent] = plan, clocks * _REPEAT_PENALTY ** seen[kind := plan.kind]
             seen[kind] += 1

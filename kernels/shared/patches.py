@@ -8,7 +8,8 @@ from convprof.kernel import CHANNELS_LAST, ROLES, Operands, Problem
 
 def with_patches_as_channels(problem: Problem) -> Problem:
     """Where windows do not overlap and their taps lie together in memory, those taps are just more channels."""
-    if problem.view or (problem.op == "dgrad" and problem.epilogue):  # whose bias belongs to the channels of x
+    needs_channels = problem.op == "dgrad" and (problem.epilogue or problem.statistics)  # those of x, as they are
+    if problem.view or needs_channels:
         return problem
     if set(problem.dynamic) - {"n"}:
         return problem

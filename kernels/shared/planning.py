@@ -171,6 +171,11 @@ class Plan(DeviceFunction):
     def after(self) -> Sequence[DeviceFunction]:
         return ()
 
+    @property
+    def statistics_parts(self) -> int:
+        """How many parts of the problem's statistics it leaves in the workspace. With none, the output is reread."""
+        return 0
+
     def values_of(self, *names: str) -> dict[str, int]:
         """These attributes by name, for the generated constants."""
         return {name: getattr(self, name) for name in names}

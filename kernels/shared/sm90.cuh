@@ -1,6 +1,7 @@
 // Hopper's PTX instructions, each wrapped once. Pointers into shared memory are 32-bit addresses.
 #pragma once
 #include "sm80.cuh"
+#include "vectors.cuh"
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
@@ -45,25 +46,6 @@ __device__ inline void fence_mbarrier_init() { PTX("fence.mbarrier_init.release.
 
 // Lets TMA and wgmma see what this thread has written to shared memory.
 __device__ inline void fence_async_proxy() { PTX("fence.proxy.async.shared::cta;"); }
-
-// Global memory
-
-// Loads BYTES (1 to 16) of read-only global memory, or gives zeros. Written in C++, a series of these turns into
-// branches that each wait.
-template <int BYTES> __device__ __forceinline__ void load_if(u32* to, bool exists, const void* from) {
-#define LOAD(load, condition, ...)                                                          \
-  asm volatile("{.reg .pred p; setp.ne.b32 p, " condition ", 0; @p ld.global.nc." load ";}" \
-               : __VA_ARGS__                                                                \
-               : "l"(from), "r"(int(exists)))
-#pragma unroll
-  for (int i = 0; i < ceil_div(BYTES, 4); i++) to[i] = 0;
-  if constexpr (BYTES == 1) LOAD("u8 %0, [%1]", "%2", "+r"(to[0]));
-  else if constexpr (BYTES == 2) LOAD("u16 %0, [%1]", "%2", "+r"(to[0]));
-  else if constexpr (BYTES == 4) LOAD("u32 %0, [%1]", "%2", "+r"(to[0]));
-  else if constexpr (BYTES == 8) LOAD("v2.u32 {%0, %1}, [%2]", "%3", "+r"(to[0]), "+r"(to[1]));
-  else LOAD("v4.u32 {%0, %1, %2, %3}, [%4]", "%5", "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]));
-#undef LOAD
-}
 
 // cp.async
 

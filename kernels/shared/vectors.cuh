@@ -19,6 +19,31 @@ template <class T, int COUNT> INLINE Vector<T, COUNT> load_if(bool exists, const
   return vector;
 }
 
+// Loads BYTES (1 to 16) of read-only global memory, or gives zeros. Written in C++, a series of these turns into
+// branches that each wait.
+template <int BYTES> __device__ __forceinline__ void load_if(u32* to, bool exists, const void* from) {
+#define LOAD(load, condition, ...)                                                          \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, " condition ", 0; @p ld.global.nc." load ";}" \
+               : __VA_ARGS__                                                                \
+               : "l"(from), "r"(int(exists)))
+#pragma unroll
+  for (int i = 0; i < ceil_div(BYTES, 4); i++) to[i] = 0;
+  if constexpr (BYTES == 1) LOAD("u8 %0, [%1]", "%2", "+r"(to[0]));
+  else if constexpr (BYTES == 2) LOAD("u16 %0, [%1]", "%2", "+r"(to[0]));
+  else if constexpr (BYTES == 4) LOAD("u32 %0, [%1]", "%2", "+r"(to[0]));
+  else if constexpr (BYTES == 8) LOAD("v2.u32 {%0, %1}, [%2]", "%3", "+r"(to[0]), "+r"(to[1]));
+  else LOAD("v4.u32 {%0, %1, %2, %3}, [%4]", "%5", "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3]));
+#undef LOAD
+}
+
+// Widens the two elements in `words`. Left to itself, the compiler takes three instructions for the second bf16.
+template <class To, class T> INLINE Pair<To> widen_pair(const u32* words) {
+  if constexpr (is_same<T, bf16>) return {__uint_as_float(*words << 16), __uint_as_float(*words & 0xFFFF0000)};
+  Pair<T> pair;
+  memcpy(&pair, words, sizeof pair);
+  return {To(widen(pair.first)), To(widen(pair.second))};
+}
+
 template <class T, int COUNT> INLINE void store_whole(T* to, const Vector<T, COUNT>& vector) {
   typename Bits<COUNT * sizeof(T)>::Type bits;
   memcpy(&bits, &vector, sizeof bits);

@@ -7,7 +7,7 @@ from ..shared.gemm import Gemm, fed_type, unmet_tensor_core_need
 from .plan import SimtPlan, gemm_of
 
 DEVICE = "cuda"
-FEATURES = ("epilogue", "view", "filter_scale", "scalars")
+FEATURES = ("epilogue", "view", "filter_scale", "scalars", "statistics")
 DETERMINISTIC = True
 QUICK_CONFIGS = 4
 ARCHS = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90a", "sm_100", "sm_120")

@@ -8,7 +8,7 @@ from .plan import StemPlan
 from .squares import SquaresPlan
 
 DEVICE = "cuda"
-FEATURES = ("epilogue", "view", "filter_scale", "scalars", "dynamic")
+FEATURES = ("epilogue", "view", "filter_scale", "scalars", "dynamic", "statistics")
 DETERMINISTIC = True
 PRIORITY = 2
 QUICK_CONFIGS = 4

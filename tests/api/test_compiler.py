@@ -36,12 +36,21 @@ def always_wins(monkeypatch):
     monkeypatch.setattr("convprof.api.compiler.backend._LEAST_GAIN", 0)
 
 
-def compiled(model, options=None):
+@pytest.fixture
+def freezing():
+    """As an option of one compilation, it would come too late to make the weights constants."""
+    from torch._inductor import config
+
+    with config.patch(freezing=True):
+        yield
+
+
+def compiled(model):
     """The model, and the list that its choices will be added to."""
     from convprof.api.compiler.backend import compile_graph
 
     choices = []
-    return torch.compile(model, backend=partial(compile_graph, options=options, tell=choices.append)), choices
+    return torch.compile(model, backend=partial(compile_graph, tell=choices.append)), choices
 
 
 def error(found, exact):
@@ -130,13 +139,13 @@ def test_what_surrounds_a_convolution_is_fused_into_it(device, dtype, layout):
     ]
 
 
-@pytest.mark.usefixtures("always_wins")
+@pytest.mark.usefixtures("always_wins", "freezing")
 def test_an_upsampling_is_also_folded_under_freezing_with_channels_last(monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # or freezing replaces every convolution on a CPU
     model = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(4, 6, 3, padding=1)).eval().bfloat16()
     x = torch.randn(2, 4, 5, 3).to(torch.bfloat16, memory_format=torch.channels_last)
     with torch.no_grad():
-        fast, choices = compiled(model, {"freezing": True})
+        fast, choices = compiled(model)
         torch.testing.assert_close(fast(x), model(x), atol=2e-2, rtol=2e-2)
     assert ["transposed=true" in each.problem for each in choices] == [True]
 
@@ -177,6 +186,62 @@ def test_training_gives_pytorchs_losses_gradients_and_running_statistics(device,
         (name, op, None) for name in layers for op in ("fprop", "dgrad", "wgrad")
     }
     assert next("residual" in each.problem for each in choices if (each.name, each.op) == ("depthwise", "dgrad"))
+
+
+class Norms(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name in ("batch", "group", "instance", "layer"):
+            self.add_module(name, nn.Conv2d(16, 64, 3, padding=1))
+        self.norms = nn.ModuleList([norm(64), nn.GroupNorm(4, 64), nn.InstanceNorm2d(64)])
+
+    def forward(self, x):
+        batch = self.norms[0](self.batch(x))
+        others = self.norms[1](self.group(x) + batch), self.norms[2](self.instance(x))
+        return batch, *others, functional.layer_norm(self.layer(x), x.shape[-1:])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.usefixtures("always_wins")
+def test_a_norm_gets_its_statistics_from_the_layer_before_it(device):
+    from convprof.problems.sources import load_problems
+
+    def step(call, model, x):
+        with torch.no_grad():
+            return [*call(x), model.norms[0].running_mean, model.norms[0].running_var]
+
+    start, images = Norms().bfloat16(), torch.randn(3, 16, 10, 8).bfloat16() + 1
+    exact = copy.deepcopy(start).double()
+    ours, theirs = (copy.deepcopy(start).to(device, memory_format=torch.channels_last) for _ in range(2))
+    (fast, choices), x = compiled(ours), images.to(device, memory_format=torch.channels_last)
+    assert_as_accurate(step(fast, ours, x), step(theirs, theirs, x), step(exact, exact, images.double()))
+    assert {each.name: (each.reason, load_problems([each.problem])[0].statistics) for each in choices} == {
+        "batch": (None, "batch"),
+        "group": (None, "image"),
+        "instance": (None, "image"),
+        "layer": (None, None),
+    }
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.usefixtures("always_wins", "freezing")
+def test_frozen_1d_layers_run_with_channels_last_and_no_copy_of_their_filters(monkeypatch, device):
+    if device == "cpu":
+        monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+        monkeypatch.setattr("convprof.api.compiler.layers._needs_channels_last", lambda call: True)
+    first = nn.utils.parametrizations.weight_norm(nn.Conv1d(16, 32, 3))
+    model = nn.Sequential(first, nn.LeakyReLU(0.25), nn.ConvTranspose1d(32, 8, 4, 2)).eval().to(device)
+    filters, operator = [], pytest.importorskip("convprof.api.compiler.operator")
+    call = operator.KernelCall.__call__
+    monkeypatch.setattr(operator.KernelCall, "__call__", lambda *given: filters.append(given[2]) or call(*given))
+    with torch.no_grad():
+        fast, choices = compiled(model)
+        for length in (40, 53, 77):
+            x = torch.randn(2, 16, length, device=device)
+            torch._dynamo.mark_dynamic(x, 2)
+            torch.testing.assert_close(fast(x), model(x), atol=5e-3, rtol=5e-3)
+    assert [(each.reason, "ncw" in each.problem) for each in choices] == [(None, False)] * 2
+    assert (len(filters), len({each.data_ptr() for each in filters})) == (6, 2)
 
 
 def test_only_the_gradient_that_wins_is_taken_and_choices_are_cached(monkeypatch):

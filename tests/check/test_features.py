@@ -1,4 +1,4 @@
-"""Epilogues, views and filter scales, on the CPU and, where there is one, on the GPU."""
+"""Epilogues, views, filter scales and statistics, on the CPU and, where there is one, on the GPU."""
 
 import numpy as np
 import pytest
@@ -25,6 +25,39 @@ def test_a_fault_in_a_feature_is_caught(run_cases, kernel, faulty):
     result = run_cases(f"{SMALL} {fields}", *kernel_arguments([faulty]), "--kernel", kernel)
     expected = {faulty: ("wrong", reason), kernel: ("ok", "")}
     assert outcomes(result.cases, expected) == expected
+
+
+@on_each_device
+def test_statistics_pass_in_each_layout_and_type(run_cases, kernel):
+    problems = [
+        f"{SMALL} statistics=batch,image layout=nhwc,nchw dtype=bf16,fp32",
+        f"{SMALL} statistics=image transposed=true stride=2 epilogue={{bias:true,beta:1,activation:relu}}",
+        f"{SMALL} statistics=batch epilogue.alpha=3e4",  # some outputs overflow
+        f"{SMALL} statistics=batch dtype=int8 out_dtype=fp16 view.x.channels=32",
+    ]
+    result = run_cases(*problems, "--kernel", kernel, "--check-only")
+    assert [(case["status"], case["reason"]) for case in result.cases] == [("ok", None)] * 11
+
+
+@pytest.mark.parametrize(
+    ("last_pixel", "status"), [("None", "ok"), ("-1", "wrong")], ids=["every-pixel", "one-pixel-short"]
+)
+def test_the_short_form_gets_the_statistics_to_fill(run_cases, write, last_pixel, status):
+    kernel = write(
+        "summing.py",
+        f"""
+        import numpy as np
+
+        DEVICE, FEATURES = "cpu", ("statistics",)
+
+        def run(problem, x, w, y, statistics):
+            y[...] = np.einsum("ncw,kc->nkw", x.astype(float), w[..., 0].astype(float))
+            summed = y[..., :{last_pixel}].astype(float)
+            statistics[0] = summed.sum((0, 2)), (summed**2).sum((0, 2))
+        """,
+    )
+    result = run_cases("c=3 size=[100000] k=4 filter=1 statistics=batch", "--kernel", kernel, "--check-only")
+    assert result.statuses == {"summing": status}
 
 
 @on_each_device

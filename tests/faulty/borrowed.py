@@ -4,7 +4,7 @@ from convprof.kernel.catalog import select
 from convprof.kernel.loading import load
 
 DEVICE = ("cpu", "cuda")
-FEATURES = ("epilogue", "view", "filter_scale")
+FEATURES = ("epilogue", "view", "filter_scale", "statistics")
 
 _KERNELS = {"cpu": load(select(["numpy"])[0]), "cuda": load(select(["direct"])[0])}
 

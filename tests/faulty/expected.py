@@ -74,5 +74,6 @@ IN_FEATURES = {
     "writes_into_gap": ("view.y.channels=16", "wrote outside the view of its output y"),
     "bakes_in_offset": ("view.y.device_offset=true", "is the device offset read at every launch?"),
     "scales_in_place": ("filter_scale=true", "changed its input w"),
+    "mixes_images": ("statistics=image", "32 of its 32 statistics are off: the sum of channel 0 in image 0 is"),
     "drops_bias": ("epilogue={bias:true,activation:relu}", "it is the right answer without the bias"),
 }

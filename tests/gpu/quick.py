@@ -31,6 +31,14 @@ RUNS = {
             "n=2 c=320 size=9 k=32 filter=1 dtype=fp8_e4m3",
         ],
     ),
+    "hopper-statistics": (
+        "hopper",
+        {"split": "1"},
+        [
+            f"{_DENSE} layout=nhwc,nchw statistics=batch,image",
+            "n=45 c=16 size=27 k=72 filter=1 statistics=batch epilogue.beta=1",
+        ],
+    ),
     "hopper-reuse": ("hopper", {"reuse": "true"}, ["n=24 c=72 size=15x13 k=88 filter=3 pad=1 op=fprop,wgrad"]),
     "hopper-gather": (
         "hopper",

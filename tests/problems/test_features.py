@@ -24,7 +24,7 @@ def test_an_epilogue_reads_the_same_however_it_is_spelled(rows, text):
 @pytest.mark.parametrize(
     ("one", "other"),
     [
-        ("epilogue=none view=none filter_scale=false", ""),
+        ("epilogue=none view=none filter_scale=false statistics=none", ""),
         ("epilogue={} view={x:{},y:none}", ""),
         ("epilogue={alpha:1,beta:0,bias:false,activation:none}", ""),
         ("epilogue.expr=(acc)", ""),
@@ -106,6 +106,11 @@ def test_mistakes_inside_a_mapping_come_at_once_with_their_own_lines(refusal):
         ("activation=relu", "did you mean epilogue.activation?"),
         ("filter_scale=true transposed=true", "only for plain fprop"),
         ("filter_scale=true op=wgrad", "only for plain fprop"),
+        ("statistics=true", "expected none, batch, image"),
+        ("statistics=batch op=dgrad", "is only for fprop"),
+        ("statistics=batch dtype=int8", "needs an out_dtype of fp16, bf16, tf32, fp32, got int32"),
+        ("statistics=image dynamic=n", "excludes dynamic"),
+        ("statistics=image view.y.channels=96", "excludes a view of y"),
         ("view={channels:96}", "belongs under x or y"),
         ("view.y.pitch=96", "did you mean row_pitch?"),
         ("view.x.channel_offset=1", "set channels, those of the wider tensor, to at least 9"),

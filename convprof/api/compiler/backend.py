@@ -1,4 +1,4 @@
-"""The entry point of torch.compile(model, backend="convprof"), and the pass that it adds to Inductor."""
+"""The entry point of torch.compile(model, backend="convprof"), and the passes that it adds to Inductor."""
 
 import logging
 import warnings
@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from convprof.api.arrays import library_of
 from convprof.api.compiler.graphs import value
-from convprof.api.compiler.layers import Layer, Pass, drop_replaced, layer_of, passes_of
+from convprof.api.compiler.layers import Layer, Pass, drop_replaced, lay_out_filters, layer_of, passes_of
 from convprof.api.compiler.timings import OWN, PYTORCH, Timing, sources_key, timings
 from convprof.api.torch_library import allows_tf32
 from convprof.backends.cuda.compilers import cache_key
@@ -57,24 +57,29 @@ def compile_graph(
         return plain_inductor(graph, inputs, mode, options)
     settings = hooks.settings(mode, options or {})
     trains = torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in inputs)
-    ours = _ConvolutionPass(hooks, settings["post_grad_custom_post_pass"], not trains, tell)
-    hooks.graph_pass.register(_ConvolutionPass)
-    return hooks.compile(graph, inputs, settings | {"post_grad_custom_post_pass": ours})
+    convolutions = _Convolutions(hooks, not trains, tell)
+    rewrites: dict[str, Callable[[Graph], None]] = {"post_grad_custom_post_pass": convolutions.replace}
+    if settings["freezing"] and not trains:
+        rewrites["joint_custom_post_pass"] = lay_out_filters
+    hooks.graph_pass.register(_GraphPass)
+    passes = {name: _GraphPass(settings[name], rewrite, not tell) for name, rewrite in rewrites.items()}
+    return hooks.compile(graph, inputs, settings | passes)
 
 
 @dataclass
-class _ConvolutionPass:
-    hooks: InductorHooks
-    users_passes: Any  # None, one pass, or a list of them
-    is_inference: bool
-    tell: Callable[[LayerChoice], None] | None
+class _GraphPass:
+    """A rewrite, as one of Inductor's custom passes."""
 
-    def __deepcopy__(self, memo: object) -> "_ConvolutionPass":
+    users_passes: Any  # None, one pass, or a list of them
+    rewrite: Callable[[Graph], None]
+    may_be_cached: bool
+
+    def __deepcopy__(self, memo: object) -> "_GraphPass":
         return self  # Inductor copies its settings
 
     def uuid(self) -> str | None:
         """Part of the key of Inductor's cache. None switches that off."""
-        if self.tell or self.users_passes:
+        if self.users_passes or not self.may_be_cached:
             return None
         sources = [path.read_text() for path in sorted(Path(__file__).parent.glob("*.py"))]
         return cache_key(sources_key(), allows_tf32(), sources)
@@ -83,12 +88,22 @@ class _ConvolutionPass:
         passes = self.users_passes
         for users_pass in passes if isinstance(passes, list | tuple) else filter(None, [passes]):
             users_pass(graph)
+        self.rewrite(graph)
+
+
+@dataclass(frozen=True)
+class _Convolutions:
+    hooks: InductorHooks
+    is_inference: bool
+    tell: Callable[[LayerChoice], None] | None
+
+    def replace(self, graph: Graph) -> None:
         channels_last = self.hooks.prefers_channels_last(graph.owning_module, is_inference=self.is_inference)
         by_device: dict[Any, dict[Pass, Layer]] = {}
         taken: set[Node] = set()
         for found in passes_of(graph):
             try:
-                layer = layer_of(found, taken, channels_last, self.hooks)
+                layer = layer_of(found, taken, channels_last, self.is_inference, self.hooks)
                 by_device.setdefault(value(found.result).device, {})[found] = layer
                 taken.update(layer.epilogue.nodes)
             except InputError as error:
@@ -114,7 +129,7 @@ class _ConvolutionPass:
             ours = times[layer.fused, OWN]
             choice = _judge(found, layer, ours, times[layer.plain, PYTORCH], device.machine.bandwidth_gbps)
             if choice.kernel:
-                layer.replace_by(ours.kernel, ours.config, replaced)
+                layer.replace_by(ours.kernel, ours.config, replaced, self.hooks)
             self._report(choice)
 
     def _report(self, choice: LayerChoice) -> None:

@@ -15,10 +15,11 @@ def value(node: Node) -> Any:
     return node.meta.get("val")
 
 
-def emit(target: Any, *arguments: Any) -> Node:
-    """Adds a call at the graph's insertion point. The first argument is a node."""
-    node = arguments[0].graph.call_function(target, arguments)
-    node.meta["val"] = target(*map_arg(arguments, value))
+def emit(target: Any, *arguments: Any, **named: Any) -> Node:
+    """Adds a call at the graph's insertion point. The first argument is a node, or a list of nodes."""
+    first = arguments[0][0] if isinstance(arguments[0], list) else arguments[0]
+    node = first.graph.call_function(target, arguments, named)
+    node.meta["val"] = target(*map_arg(arguments, value), **named)
     return node
 
 

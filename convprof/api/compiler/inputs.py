@@ -1,7 +1,6 @@
 """Finds padding and nearest upsampling before a convolution, which it can do without storing the larger tensor."""
 
 from dataclasses import dataclass, replace
-from functools import partial, reduce
 from operator import attrgetter
 from typing import Any
 
@@ -26,13 +25,15 @@ class Input:
     upsampling: Axes = ()  # by axis. The convolution is then a transposed one, with a larger filter
 
     def emit_filter(self, w: Node) -> Node:
-        """Each tap becomes the sum of the taps that met the same element of the smaller tensor."""
-        axes = list(range(2, 2 + len(self.upsampling)))
-        w = emit(aten.permute.default, emit(prims.rev.default, w, axes), [1, 0, *axes])
-        for inner_axes, factor in enumerate(reversed(self.upsampling)):
-            pads = [[0, 0] * inner_axes + [shift, factor - 1 - shift] for shift in range(factor)]
-            w = reduce(partial(emit, aten.add.Tensor), [emit(aten.constant_pad_nd.default, w, pad) for pad in pads])
-        return w
+        """Each tap becomes the sum of the taps that met the same element of the smaller tensor.
+
+        A sum of padded filters would do too, but Inductor's code for that is wrong on a CPU with channels last.
+        """
+        for axis, factor in enumerate(self.upsampling, 2):
+            firsts = reversed(range(1 - factor, value(w).shape[axis]))
+            windows = [emit(aten.slice.Tensor, w, axis, max(first, 0), first + factor) for first in firsts]
+            w = emit(aten.cat.default, [emit(aten.sum.dim_IntList, each, [axis], True) for each in windows], axis)
+        return emit(aten.permute.default, w, [1, 0, *range(2, value(w).dim())])
 
 
 def smallest_input(given: Input, hooks: InductorHooks) -> Input:

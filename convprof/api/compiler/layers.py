@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
@@ -14,7 +14,8 @@ from convprof.api.arrays import dtype_named, packed_strides
 from convprof.api.compiler.epilogues import Epilogue, longest_epilogue
 from convprof.api.compiler.graphs import aten, converted, emit, math_type, value, varying_axes
 from convprof.api.compiler.inputs import Input, smallest_input
-from convprof.api.compiler.operator import Choice
+from convprof.api.compiler.norms import Norm, norm_after
+from convprof.api.compiler.operator import LAYER, LAYER_WITH_STATISTICS, Choice
 from convprof.api.geometry import Geometry, geometry_of, problem_of
 from convprof.api.torch_library import allows_tf32
 from convprof.backends.pytorch import InductorHooks, has_channels_last_strides
@@ -63,9 +64,10 @@ class Layer:
     other: Node  # the filter, or in wgrad the output's gradient
     bias: Node | None
     epilogue: Epilogue
+    norm: Norm | None = None
     sized_like: Node | None = None  # in a dgrad, whose other tensors do not show the size of its result
 
-    def replace_by(self, kernel: str, config: Config, replaced: dict[Node, Node]) -> None:
+    def replace_by(self, kernel: str, config: Config, replaced: dict[Node, Node], hooks: InductorHooks) -> None:
         """`replaced` has the new node for each that an earlier layer has replaced."""
         last, choice = self.epilogue.nodes[-1], Choice(self.fused, kernel, config)
 
@@ -79,12 +81,15 @@ class Layer:
             tensors = now(self.source.node), other, bias, now(self.epilogue.residual)
             axes = range(2, 2 + self.fused.rank) if self.sized_like else ()
             size = [emit(aten.sym_size.int, now(self.sized_like), axis) for axis in axes]
-            node = emit(torch.ops.convprof.layer.default, *tensors, size, choice.text)
+            node = result = emit(LAYER_WITH_STATISTICS if self.norm else LAYER, *tensors, size, choice.text)
+            if self.norm:
+                result, sums = (emit(operator.getitem, node, index) for index in range(2))
+                self.norm.replace_by(sums, hooks)
         # Inductor has the producers write these strides, which spares the operator a copy.
         wanted = [each and _dense(value(each), self.fused.channels_last) for each in tensors]
         node.meta["eager_input_vals"] = (*wanted, [*map(value, size)], choice.text), {}
-        last.replace_all_uses_with(node)
-        replaced[last] = node
+        last.replace_all_uses_with(result)
+        replaced[last] = result
 
     def _emit_filter(self, given: Node, scale: Node | None) -> Node:
         if not scale and not self.source.upsampling:
@@ -102,7 +107,9 @@ def _dense(like: Any, channels_last: bool) -> Any:
     return like.new_empty_strided(like.shape, packed_strides(tuple(like.shape), channels_last))
 
 
-def layer_of(found: Pass, taken: set[Node], prefers_channels_last: bool, hooks: InductorHooks) -> Layer:
+def layer_of(
+    found: Pass, taken: set[Node], prefers_channels_last: bool, is_inference: bool, hooks: InductorHooks
+) -> Layer:
     """Raises MismatchError, with the reason, if no problem states it. `taken` has the nodes of other epilogues."""
     if found.op == "fprop":
         dy, (x, w, bias, *steps) = None, found.call.args
@@ -127,28 +134,55 @@ def layer_of(found: Pass, taken: set[Node], prefers_channels_last: bool, hooks: 
     def shape(node: Node) -> Axes:
         return hooks.example_shape(value(node))
 
-    def stated(source: Input, op: str = "fprop", expr: str | None = None, dynamic: str | None = None) -> Problem:
+    def stated(source: Input, op: str = "fprop", features: Mapping[str, str | None] | None = None) -> Problem:
+        """With no `features`, the problem is PyTorch's."""
         dtype, shapes = "tf32" if is_tf32 else dtype_named(x_like.dtype), (shape(source.node), source.filter_shape)
-        fields = fields_of({"epilogue.expr": expr, "dynamic": dynamic})
-        return problem_of(*shapes, source.geometry, dtype, is_last, op, fields)
+        fields = () if features is None else fields_of({**features, "dynamic": varying})
+        channels_last = is_last or (features is not None and is_inference and _needs_channels_last(found.call))
+        return problem_of(*shapes, source.geometry, dtype, channels_last, op, fields)
 
     given, alone = Input(x, geometry, filter_shape), Epilogue((found.result,))
     if found.op == "wgrad":
-        return Layer(stated(given, "wgrad"), stated(given, "wgrad", dynamic=varying), 0, given, dy, None, alone)
+        return Layer(stated(given, "wgrad"), stated(given, "wgrad", {}), 0, given, dy, None, alone)
     if found.op == "dgrad":
         forward, given = given, Input(dy, _adjoint(given, shape(x), shape(dy)), filter_shape)
         if any(any_size) and max(geometry.stride) > 1 and not transposed:  # its output padding would vary
-            dgrad = stated(forward, "dgrad", dynamic=varying)
+            dgrad = stated(forward, "dgrad", {})
             return Layer(stated(given), dgrad, 0, given, w, None, alone, sized_like=x)
     plain = stated(given)
     if plain.shape("y") != shape(found.result):
         raise MismatchError("its output padding is not below its stride")
     source = smallest_input(given, hooks)
     epilogue = longest_epilogue(found.result, taken, may_scale=groups == 1 or not plain.transposed)
-    saved = _saved_accesses(epilogue, bias) * prod(plain.shape("y"))
+    norm = None if varying else norm_after(epilogue.nodes[-1])
+    saved = (_saved_accesses(epilogue, bias) + bool(norm)) * prod(plain.shape("y"))
     saved += prod(shape(given.node)) - prod(shape(source.node))
-    fused = stated(source, expr=epilogue.expr(bias is not None), dynamic=varying)
-    return Layer(plain, fused, saved * x_like.element_size(), source, w, bias, epilogue)
+    fused = stated(
+        source,
+        "fprop",
+        {"epilogue.expr": epilogue.expr(bias is not None), "statistics": norm.statistics if norm else None},
+    )
+    if fused.channels_last != plain.channels_last:  # the caller's own tensors then need a copy
+        saved -= 2 * (source.node.op == "placeholder") * prod(shape(source.node))
+        saved -= 2 * any(user.op == "output" for user in epilogue.nodes[-1].users) * prod(plain.shape("y"))
+    return Layer(plain, fused, saved * x_like.element_size(), source, w, bias, epilogue, norm)
+
+
+def _needs_channels_last(call: Any) -> bool:
+    """Inductor chooses a layout only for 2D layers. Tensor cores would need a copy of any other dense layer's input."""
+    x, *_, groups = call.args
+    return bool(call.target is _FORWARD and value(x).is_cuda and value(x).dim() != 4 and groups == 1)
+
+
+def lay_out_filters(graph: Graph) -> None:
+    """For a graph that is about to be frozen. Its constants are then in the layout that the kernels will read."""
+    for call in filter(_needs_channels_last, graph.find_nodes(op="call_function", target=_FORWARD)):
+        w, axes = call.args[1], range(2, value(call).dim())
+        with graph.inserting_before(call):
+            dense = emit(
+                aten.clone.default, emit(aten.permute.default, w, [0, *axes, 1]), memory_format=torch.contiguous_format
+            )
+            call.update_arg(1, emit(aten.permute.default, dense, [0, axes[-1], *(axis - 1 for axis in axes)]))
 
 
 def _adjoint(forward: Input, x_shape: Axes, dy_shape: Axes) -> Geometry:

@@ -1,4 +1,4 @@
-"""The operator convprof::layer, by which a compiled graph calls one config of one kernel on one problem."""
+"""The operators by which a compiled graph calls one config of one kernel on one problem."""
 
 import json
 from collections.abc import Sequence
@@ -9,10 +9,12 @@ from typing import Any, Self
 
 import torch
 
-from convprof.api.arrays import library_of
-from convprof.api.dispatch import chooser_for, pins_of
+from convprof.api.arrays import ArrayLibrary, library_of
+from convprof.api.built_case import BuiltCase
+from convprof.api.dispatch import chooser_for, own_kernels
 from convprof.api.torch_library import allows_tf32
 from convprof.api.torch_op import KernelCall
+from convprof.backends.pytorch import bypass_dispatcher
 from convprof.kernel.contract import Unsupported
 from convprof.problems.problem import ROLES, Axes, Problem, strides_of
 from convprof.store.case import Config
@@ -43,6 +45,14 @@ def _at_shape(problem: Problem, x_shape: Sequence[int], size: Sequence[int]) -> 
 
 
 @lru_cache(maxsize=_MOST_CALLS)
+def _built(text: str, library: ArrayLibrary) -> BuiltCase:
+    """Inductor's cache is keyed by the kernels' source, so the config need not be looked for among their offers."""
+    choice = Choice.of_text(text)
+    kernel = next(each for each in own_kernels() if each.traits.name == choice.kernel)
+    return BuiltCase(kernel, choice.problem, choice.config, True, None, library)
+
+
+@lru_cache(maxsize=_MOST_CALLS)
 def _kernel_call(text: str, device: Any, may_use_tf32: bool, x_shape: Axes, size: Axes) -> tuple[KernelCall, str]:
     """Also gives the op. The user may have forbidden TF32 since, for which PyTorch does not recompile."""
     choice, library = Choice.of_text(text), library_of("input", torch.empty(0, device=device))
@@ -50,8 +60,8 @@ def _kernel_call(text: str, device: Any, may_use_tf32: bool, x_shape: Axes, size
     if problem.dtype == "tf32" and not may_use_tf32:
         problem = replace(problem, dtype="fp32", out_dtype="fp32")
     else:
-        chosen = chooser_for(None, choice.kernel).case((choice.problem,), library, pins_of(choice.config))
         with suppress(Unsupported):
+            chosen = _built(text, library)
             case = chosen if problem == choice.problem else chosen.resized(problem, library)
     return KernelCall(case or chooser_for(None, ()).case((problem,), library), library), problem.op
 
@@ -67,14 +77,22 @@ def _compute(x: Any, other: Any, bias: Any, residual: Any, size: list[int], text
 def _fake_result(x: Any, other: Any, bias: Any, residual: Any, size: list[int], text: str) -> Any:
     problem = _at_shape(Choice.of_text(text).problem, x.shape, size)
     shape = problem.lowered().shape(problem.lowered_name(ROLES[problem.op][2]))
-    return x.new_empty_strided(shape, strides_of(shape, problem.channels_last))
+    result = x.new_empty_strided(shape, strides_of(shape, problem.channels_last))
+    return (result, x.new_empty(problem.statistics_shape, dtype=torch.float32)) if problem.statistics else result
 
 
-# Graphs get it after autograd, so it needs none. Defined in this way, a call takes less host time than a custom_op's.
+# Graphs get the operators after autograd, so they need none.
 _LIBRARY = torch.library.Library("convprof", "FRAGMENT")
-_LIBRARY.define(
-    "layer(Tensor x, Tensor other, Tensor? bias, Tensor? residual, SymInt[] size, str choice) -> Tensor",
-    tags=(torch.Tag.needs_exact_strides,),
-)
-_LIBRARY.impl("layer", _compute, "CompositeExplicitAutograd")
-torch.library.register_fake("convprof::layer", _fake_result, lib=_LIBRARY)
+
+
+def _defined(name: str, results: str) -> Any:
+    arguments = "Tensor x, Tensor other, Tensor? bias, Tensor? residual, SymInt[] size, str choice"
+    _LIBRARY.define(f"{name}({arguments}) -> {results}", tags=(torch.Tag.needs_exact_strides,))
+    _LIBRARY.impl(name, _compute, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"convprof::{name}", _fake_result, lib=_LIBRARY)
+    op = getattr(torch.ops.convprof, name).default
+    bypass_dispatcher(op, _compute)
+    return op
+
+
+LAYER, LAYER_WITH_STATISTICS = _defined("layer", "Tensor"), _defined("layer_with_statistics", "(Tensor, Tensor)")

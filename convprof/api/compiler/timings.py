@@ -1,6 +1,6 @@
 """Checks and times layers in a worker process, and keeps each problem's fastest in the cache."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -52,15 +52,36 @@ def timings(entrants: Collection[Entrant], device: TensorDevice) -> dict[Entrant
     if not (missing := [entrant for entrant in paths if entrant not in found]):
         return found
     with Supervisor(device.name, select([PYTORCH, OWN]), _TIMEOUT_S) as supervisor:
-        supervisor.build_ahead([problem for problem, side in missing if side == OWN], Settings())
-        for problem, side in missing:
-            kernels = tuple(name for name in supervisor.kernels if (name == PYTORCH) == (side == PYTORCH))
-            cases = list(supervisor.measure(Job(problem, kernels, Settings(), takes_shortcuts=True)))
-            found[problem, side] = timing = _fastest(cases)
+        for entrant, cases in _measured(supervisor, missing):
+            found[entrant] = timing = _fastest(cases)
             if not any(case.status in _MAY_NOT_REPEAT for case in cases):
                 with suppress(InputError):  # it is only a cache
-                    write_whole(paths[problem, side], [msgspec.json.encode(timing).decode()])
+                    write_whole(paths[entrant], [msgspec.json.encode(timing).decode()])
     return found
+
+
+def _measured(supervisor: Supervisor, entrants: Collection[Entrant]) -> Iterator[tuple[Entrant, list[Case]]]:
+    """The kernels that take almost anything seldom win, so they get only the problems that no other has passed."""
+
+    def measure(problem: Problem, kernels: tuple[str, ...]) -> list[Case]:
+        job = Job(problem, kernels, Settings(), check=PYTORCH not in kernels, takes_shortcuts=True)
+        return list(supervisor.measure(job))
+
+    priorities = {each.traits.name: each.priority for each in own_kernels() if each.traits.name in supervisor.kernels}
+    special = tuple(name for name, priority in priorities.items() if priority > 0)
+    general = tuple(name for name in priorities if name not in special)
+    problems = [problem for problem, side in entrants if side == OWN]
+    supervisor.start_fast_builds(problems, Settings(), special)  # which go on while PyTorch is timed
+    yield from ((entrant, measure(entrant[0], (PYTORCH,))) for entrant in entrants if entrant[1] == PYTORCH)
+    left: dict[Problem, list[Case]] = {}
+    for problem in problems:
+        cases = measure(problem, special)
+        if any(case.status is Status.OK for case in cases):
+            yield (problem, OWN), cases
+        else:
+            left[problem] = cases
+    supervisor.start_fast_builds([*left], Settings(), general)
+    yield from (((problem, OWN), cases + measure(problem, general)) for problem, cases in left.items())
 
 
 def _path(entrant: Entrant, device: TensorDevice) -> Path:

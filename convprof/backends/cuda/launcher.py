@@ -241,13 +241,15 @@ def patched(
     bind: Callable[[Addresses], Sequence[Launch | None]],
     buffers: Sequence[range],
     alignments: Sequence[int],
+    probes: bool = True,
 ) -> list[Patched | None]:
     """Each launch of `first`, which is bound to the starts of `buffers`, with its declared pointers ready to rewrite.
 
-    It is None if anything else in it depends on an address, which binding at other addresses shows.
+    It is None if anything else in it depends on an address, which binding at other addresses shows. `probes` is
+    false only if that has been ruled out already.
     """
     found = [_with_slots(each, buffers) if each else None for each in first]
-    for shifts in _probe_shifts(alignments):
+    for shifts in _probe_shifts(alignments) if probes else ():
         if not any(found):
             break
         moved = [buffer.start + shift for buffer, shift in zip(buffers, shifts, strict=True)]

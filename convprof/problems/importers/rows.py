@@ -11,7 +11,7 @@ from convprof.problems.fields import AXIS_FIELDS, FLAG_FIELDS, Key, find_key
 from convprof.problems.importers.findings import Fields, Skipped, entry_of
 from convprof.problems.importers.tensors import integers
 from convprof.problems.mistakes import Mistake, Mistakes, Place, labelled, shortened
-from convprof.problems.problem import Problem
+from convprof.problems.problem import STATISTICS, Problem
 from convprof.problems.spellings import KIND, SIDES
 from convprof.problems.validation import Invalid, missing_fields, resolve
 from convprof.problems.values import OP_ALIASES, integer_bounds, read_integer, value_text
@@ -116,6 +116,8 @@ def _values(row: Row, meanings: Mapping[int, str]) -> dict[str, str]:
         del values["epilogue.bias"]
     if values.get("dynamic", "").lower() in ("true", "yes", "1", "no", "0"):  # some flag, such as a kernel's config has
         del values["dynamic"]
+    if values.get("statistics", "").lower() not in ("", *STATISTICS):  # a table's own, such as "median"
+        del values["statistics"]
     return implied | values
 
 

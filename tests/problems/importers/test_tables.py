@@ -199,13 +199,15 @@ def test_json_may_hold_layers_by_name_or_one_on_each_line(cli, imports):
     assert [row["name"] for row in cli("problems", "-", "--format=json", stdin=text.encode()).rows] == ["stem", "body"]
 
 
-def test_a_flag_called_dynamic_is_not_the_problems_field(cli):
-    (row,) = cli("problems", "-", "--format", "json", stdin=b"c,k,size,filter,dynamic\n8,8,9,3,True\n").rows
-    assert (row["c"], row["dynamic"]) == (8, None)
+def test_a_tables_own_column_is_not_the_problems_field_of_that_name(cli):
+    table = b"c,k,size,filter,dynamic,statistics\n8,8,9,3,True,median\n"
+    (row,) = cli("problems", "-", "--format", "json", stdin=table).rows
+    assert (row["c"], row["dynamic"], row["statistics"]) == (8, None, None)
 
 
 def test_problems_listed_as_json_read_back(cli, rows):
-    listed = cli("problems", "smoke", "fused", "c=8 k=8 size=9 filter=3 dynamic=n+size", "--format", "json")
+    others = (f"c=8 k=8 size=9 filter=3 {field}" for field in ("dynamic=n+size", "statistics=image"))
+    listed = cli("problems", "smoke", "fused", *others, "--format", "json")
     assert cli("problems", "-", "--format", "json", stdin=listed.stdout.encode()).rows == listed.rows
 
 
