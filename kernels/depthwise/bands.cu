@@ -72,12 +72,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
       const Start thread{{int(row / H.tile), channel, 0, int(row % H.tile), lane % 4 * 2}};
 #pragma unroll
       for (int j = 0; j < FRAGMENTS; j++) {
-        const auto residual = [&](int i) {
-          return residual_at(pointers, block + thread + Start{{0, 0, 0, 0, 8 * j + i}});
-        };
-        store_whole(
-            staged + offset_of(OUT_STRIDES, thread) + skew(channel) + 8 * j,
-            apply_epilogue<2>({acc[j][2 * half], acc[j][2 * half + 1]}, {bias, bias}, {residual(0), residual(1)}));
+        Math residuals[2] = {};
+#pragma unroll
+        for (int i = 0; i < 2; i++)
+          load_residuals<1>(residuals + i, pointers, block + thread + Start{{0, 0, 0, 0, 8 * j + i}});
+        store_whole(staged + offset_of(OUT_STRIDES, thread) + skew(channel) + 8 * j,
+                    apply_epilogue<2>({acc[j][2 * half], acc[j][2 * half + 1]}, {bias, bias}, residuals));
       }
     }
   }

@@ -95,8 +95,23 @@ INLINE Math bias_of(const Pointers& pointers, int channel) {
   return USES_BIAS && channel < CHANNELS ? Math(widen(pointers.bias[channel])) : 0;
 }
 
-INLINE Math residual_at(const Pointers& pointers, const Start& at) {
-  return USES_RESIDUAL && is_output(at) ? Math(widen(pointers.residual[offset_of(RESIDUAL_STRIDES, at)])) : 0;
+// Loads the residuals of COUNT channels of a pixel, from a channel that is a multiple of COUNT.
+template <int COUNT> INLINE void load_residuals(Math* to, const Pointers& pointers, const Start& at) {
+  constexpr int BYTES = COUNT * sizeof(Out);
+  if constexpr (!USES_RESIDUAL) return;
+  if constexpr (BYTES <= 16 && (CHANNELS_LAST || COUNT == 1))
+    if (CHANNELS % COUNT == 0) {
+      u32 words[ceil_div(BYTES, 4)];
+      load_if<BYTES>(words, is_output(at), pointers.residual + offset_of(RESIDUAL_STRIDES, at));
+      Vector<Out, COUNT> run;
+      memcpy(&run, words, BYTES);
+#pragma unroll
+      for (int i = 0; i < COUNT; i++) to[i] = widen(run.at[i]);
+      return;
+    }
+  if constexpr (COUNT > 1)
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) load_residuals<1>(to + i, pointers, at + Start{{0, i}});
 }
 
 template <int COUNT> INLINE Vector<Out, COUNT> apply_epilogue(const float (&acc)[COUNT], const Math (&biases)[COUNT],

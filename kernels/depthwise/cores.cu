@@ -48,11 +48,12 @@ INLINE void store(const Pointers& pointers, const Start& first, const float (&ac
 #pragma unroll
     for (int column = 0; column < COLUMNS; column += OUT_RUN) {
       float run[COUNT];
-      Math residuals[COUNT];
+      Math residuals[COUNT] = {};
 #pragma unroll
       for (int i = 0; i < COUNT; i++) {
         run[i] = acc[row][column + i / VECTOR][i % VECTOR];
-        residuals[i] = residual_at(pointers, first + Start{{0, i % VECTOR, 0, row, column + i / VECTOR}});
+        if (i % VECTOR == 0)
+          load_residuals<VECTOR>(residuals + i, pointers, first + Start{{0, 0, 0, row, column + i / VECTOR}});
       }
       const bool exists =
           (H.fills(ROWS) || first.at[3] + row < H_OUT) && (W.fills(COLUMNS) || first.at[4] + column < W_OUT);

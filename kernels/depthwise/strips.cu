@@ -171,10 +171,12 @@ INLINE void mainloop(const char* smem, const Start (&subtiles)[2], Accumulators&
   }
 }
 
-// The epilogue, into shared memory. `half` says which of the lane's two subtiles this is.
+// The epilogue, into shared memory. `half` says which of the lane's two subtiles this is, and `by_channel` has the
+// biases.
 INLINE void stage_outputs(const Pointers& pointers, const Start& block, const Start& subtile, int half,
-                          const Accumulators& acc, Out* staged) {
+                          const Accumulators& acc, const Math (&by_channel)[WARP_CHANNELS], Out* staged) {
   constexpr int RUN = 2 * LOAD_WORDS * sizeof(Out) > 16 ? 16 / sizeof(Out) : 2 * LOAD_WORDS;
+  constexpr int TOGETHER = CHANNELS_LAST ? RUN : 1;  // channels
   staged += int(offset_of(OUT_STRIDES, subtile));
 #pragma unroll
   for (int i = 0; i < ROWS * FRAGMENTS * 2 * LOAD_WORDS; i += RUN) {
@@ -185,12 +187,12 @@ INLINE void stage_outputs(const Pointers& pointers, const Start& block, const St
     };
     const auto output = [&](int e) { return subtile + step(e); };
     float run[RUN];
-    Math biases[RUN], residuals[RUN];
+    Math biases[RUN], residuals[RUN] = {};
 #pragma unroll
     for (int e = 0; e < RUN; e++) {
       run[e] = acc[row][j][(first + e) / 2][2 * half + e % 2];
-      biases[e] = bias_of(pointers, block.at[1] + output(first + e).at[1]),
-      residuals[e] = residual_at(pointers, block + output(first + e));
+      biases[e] = by_channel[(first + e) % WARP_CHANNELS];
+      if (e % TOGETHER == 0) load_residuals<TOGETHER>(residuals + e, pointers, block + output(first + e));
     }
     const bool has_row = H.varies || H.tile - ROWS + row < H.out || output(0).at[3] < H.out;
     const bool has_column =
@@ -215,11 +217,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM)
 
   Accumulators acc = {};
   mainloop(smem, subtiles, acc);
+  Math biases[WARP_CHANNELS];
+#pragma unroll
+  for (int i = 0; i < WARP_CHANNELS; i++) biases[i] = bias_of(pointers, block.at[1] + channel + i);
   __syncthreads();  // the output tile overwrites the patch
 #pragma unroll
   for (int half = 0; half < 2; half++)
     if (subtile + 8 * half < SUBTILES)
-      stage_outputs(pointers, block, subtiles[half], half, acc, reinterpret_cast<Out*>(smem));
+      stage_outputs(pointers, block, subtiles[half], half, acc, biases, reinterpret_cast<Out*>(smem));
   __syncthreads();
   store_box<OutBox, THREADS>(moved(pointers.out, pointers.out_offset), reinterpret_cast<Out*>(smem), block);
 }
