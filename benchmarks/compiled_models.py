@@ -43,7 +43,8 @@ def model_and_inputs(name: str, batch: int, weights: str | None) -> tuple[nn.Mod
         return model.eval(), [images]
     for layer in model.modules():  # some factors start at or near zero, which would hide their branches
         if isinstance(layer, nn.BatchNorm2d):
-            nn.init.uniform_(layer.weight, 0.5, 1)
+            most = 1 if layer.weight.any() else 0.1  # with more at a branch's end, rounding swamps the gradients
+            nn.init.uniform_(layer.weight, most / 2, most)
             layer.momentum = 1  # so that one call sets the statistics, and the signal neither dies nor grows
         elif isinstance(scale := getattr(layer, "gamma", None), nn.Parameter):
             nn.init.uniform_(scale, 0.5, 1)

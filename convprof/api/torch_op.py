@@ -90,10 +90,7 @@ def _cast(tensor: Any, dtype: Any) -> Any:
 
 
 class KernelCall:
-    """Calls one built kernel on PyTorch tensors. The argument for the tensor that it writes may be None.
-
-    If the problem has statistics, a call gives the pair of its result and those.
-    """
+    """Calls one built kernel on PyTorch tensors. The argument for the tensor that it writes may be None."""
 
     def __init__(self, case: BuiltCase, library: ArrayLibrary) -> None:
         self._case, self._library = case, library
@@ -101,19 +98,15 @@ class KernelCall:
         # The properties of the last tensors that passed the checks and needed no copy.
         self._packed: dict[str, tuple[Any, ...]] = {}
 
-    def __call__(self, x: Any, w: Any, y: Any, bias: Any, residual: Any = None) -> Any:
+    def __call__(self, x: Any, w: Any, y: Any, bias: Any) -> Any:
         case, library, ready = self._case, self._library, self._ready
         stream, result, written = library.current_stream(), library.empty(*self._result), case.written
         x = result if written == "x" else ready("x", x, stream)
         w = result if written == "w" else ready("w", w, stream)
         y = result if written == "y" else ready("y", y, stream)
         bias = None if bias is None else ready("bias", bias, stream)
-        residual = None if residual is None else ready("residual", residual, stream)
-        bias_at, extras = 0 if bias is None else bias.data_ptr(), [] if residual is None else [residual.data_ptr()]
-        if case.problem.statistics:
-            result = result, case.empty(library, "statistics")
-            extras.append(result[1].data_ptr())
-        case.call(library, x.data_ptr(), w.data_ptr(), y.data_ptr(), bias_at, None, stream, *extras)
+        bias_at = 0 if bias is None else bias.data_ptr()
+        case.call(library, x.data_ptr(), w.data_ptr(), y.data_ptr(), bias_at, None, stream)
         return result
 
     def _ready(self, name: str, tensor: Any, stream: int) -> Any:

@@ -232,8 +232,8 @@ def test_frozen_1d_layers_run_with_channels_last_and_no_copy_of_their_filters(mo
     first = nn.utils.parametrizations.weight_norm(nn.Conv1d(16, 32, 3))
     model = nn.Sequential(first, nn.LeakyReLU(0.25), nn.ConvTranspose1d(32, 8, 4, 2)).eval().to(device)
     filters, operator = [], pytest.importorskip("convprof.api.compiler.operator")
-    call = operator.KernelCall.__call__
-    monkeypatch.setattr(operator.KernelCall, "__call__", lambda *given: filters.append(given[2]) or call(*given))
+    call = operator._LayerCall.__call__
+    monkeypatch.setattr(operator._LayerCall, "__call__", lambda *given: filters.append(given[2]) or call(*given))
     with torch.no_grad():
         fast, choices = compiled(model)
         for length in (40, 53, 77):
@@ -242,6 +242,19 @@ def test_frozen_1d_layers_run_with_channels_last_and_no_copy_of_their_filters(mo
             torch.testing.assert_close(fast(x), model(x), atol=5e-3, rtol=5e-3)
     assert [(each.reason, "ncw" in each.problem) for each in choices] == [(None, False)] * 2
     assert (len(filters), len({each.data_ptr() for each in filters})) == (6, 2)
+
+
+@on_each_device
+def test_the_operator_copies_tensors_that_do_not_lie_as_its_kernel_needs(device, dtype, layout):
+    from convprof.api.compiler.operator import LAYER, Choice
+    from convprof.problems.sources import load_problems
+
+    (problem,) = load_problems(["n=2 c=8 size=6 k=8 filter=3 pad=1 dtype=fp32 epilogue={bias:true,beta:1}"])
+    x, w, residual = (torch.randn(shape).to(device, memory_format=layout) for shape in map(problem.shape, "xwy"))
+    bias = torch.randn(9, device=device)[1:]
+    found = LAYER(x, w, bias, residual, [], Choice(problem, "numpy" if device == "cpu" else "direct", {}).text)
+    exact = functional.conv2d(x.double(), w.double(), bias.double(), padding=1) + residual
+    torch.testing.assert_close(found, exact.float(), atol=1e-4, rtol=0)
 
 
 def test_only_the_gradient_that_wins_is_taken_and_choices_are_cached(monkeypatch):

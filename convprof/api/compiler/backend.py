@@ -125,9 +125,11 @@ class _Convolutions:
             for found in layers:
                 self._report(LayerChoice(found.name, found.op, reason=str(error)))
             return
+        fed = {node for layer in layers.values() for node in (layer.source.node, layer.epilogue.residual)}
         for found, layer in layers.items():
-            ours = times[layer.fused, OWN]
-            choice = _judge(found, layer, ours, times[layer.plain, PYTORCH], device.machine.bandwidth_gbps)
+            ours, bandwidth_gbps = times[layer.fused, OWN], device.machine.bandwidth_gbps
+            saved_us = layer.saved_bytes(fed) / bandwidth_gbps / 1e3 if bandwidth_gbps else 0
+            choice = _judge(found, layer, ours, times[layer.plain, PYTORCH], saved_us)
             if choice.kernel:
                 layer.replace_by(ours.kernel, ours.config, replaced, self.hooks)
             self._report(choice)
@@ -138,8 +140,7 @@ class _Convolutions:
             self.tell(choice)
 
 
-def _judge(found: Pass, layer: Layer, ours: Timing, theirs: Timing, bandwidth_gbps: float | None) -> LayerChoice:
-    saved_us = layer.saved_bytes / bandwidth_gbps / 1e3 if bandwidth_gbps else 0
+def _judge(found: Pass, layer: Layer, ours: Timing, theirs: Timing, saved_us: float) -> LayerChoice:
     inductor_us = theirs.time_us and theirs.time_us + saved_us
     if not ours.time_us or not inductor_us:
         reason = ours.reason or theirs.reason

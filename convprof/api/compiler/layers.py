@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from math import prod
 from typing import Any, NamedTuple
@@ -59,13 +59,28 @@ class Layer:
 
     plain: Problem  # what Inductor would leave to PyTorch
     fused: Problem
-    saved_bytes: int  # the memory traffic of the pointwise kernels that Inductor then no longer needs
     source: Input
     other: Node  # the filter, or in wgrad the output's gradient
     bias: Node | None
     epilogue: Epilogue
     norm: Norm | None = None
     sized_like: Node | None = None  # in a dgrad, whose other tensors do not show the size of its result
+
+    def saved_bytes(self, fed: Collection[Node | None]) -> int:
+        """The memory traffic that Inductor then no longer needs. `fed` has the tensors that other layers will read.
+
+        An epilogue saves no pass if Inductor could have fused it into the operators that follow.
+        """
+        last, outputs = self.epilogue.nodes[-1], prod(self.plain.shape("y"))
+        inputs, smallest = (prod((each.n, each.c, *each.size)) for each in (self.plain, self.fused))
+        is_stored = last in fed or any(user.target in _READ_MEMORY for user in last.users)
+        is_a_pass = is_stored and bool(self.bias or len(self.epilogue.nodes) > 1)
+        saved = (2 * is_a_pass + bool(self.epilogue.residual) + bool(self.norm)) * outputs
+        saved += 0 if self.sized_like else inputs - smallest
+        if self.fused.channels_last != self.plain.channels_last:  # the caller's own tensors then need a copy
+            saved -= 2 * smallest * (self.source.node.op == "placeholder")
+            saved -= 2 * outputs * any(user.op == "output" for user in last.users)
+        return int(saved * value(last).element_size())
 
     def replace_by(self, kernel: str, config: Config, replaced: dict[Node, Node], hooks: InductorHooks) -> None:
         """`replaced` has the new node for each that an earlier layer has replaced."""
@@ -143,29 +158,20 @@ def layer_of(
 
     given, alone = Input(x, geometry, filter_shape), Epilogue((found.result,))
     if found.op == "wgrad":
-        return Layer(stated(given, "wgrad"), stated(given, "wgrad", {}), 0, given, dy, None, alone)
+        return Layer(stated(given, "wgrad"), stated(given, "wgrad", {}), given, dy, None, alone)
     if found.op == "dgrad":
         forward, given = given, Input(dy, _adjoint(given, shape(x), shape(dy)), filter_shape)
         if any(any_size) and max(geometry.stride) > 1 and not transposed:  # its output padding would vary
             dgrad = stated(forward, "dgrad", {})
-            return Layer(stated(given), dgrad, 0, given, w, None, alone, sized_like=x)
+            return Layer(stated(given), dgrad, given, w, None, alone, sized_like=x)
     plain = stated(given)
     if plain.shape("y") != shape(found.result):
         raise MismatchError("its output padding is not below its stride")
     source = smallest_input(given, hooks)
     epilogue = longest_epilogue(found.result, taken, may_scale=groups == 1 or not plain.transposed)
     norm = None if varying else norm_after(epilogue.nodes[-1])
-    saved = (_saved_accesses(epilogue, bias) + bool(norm)) * prod(plain.shape("y"))
-    saved += prod(shape(given.node)) - prod(shape(source.node))
-    fused = stated(
-        source,
-        "fprop",
-        {"epilogue.expr": epilogue.expr(bias is not None), "statistics": norm.statistics if norm else None},
-    )
-    if fused.channels_last != plain.channels_last:  # the caller's own tensors then need a copy
-        saved -= 2 * (source.node.op == "placeholder") * prod(shape(source.node))
-        saved -= 2 * any(user.op == "output" for user in epilogue.nodes[-1].users) * prod(plain.shape("y"))
-    return Layer(plain, fused, saved * x_like.element_size(), source, w, bias, epilogue, norm)
+    features = {"epilogue.expr": epilogue.expr(bias is not None), "statistics": norm.statistics if norm else None}
+    return Layer(plain, stated(source, "fprop", features), source, w, bias, epilogue, norm)
 
 
 def _needs_channels_last(call: Any) -> bool:
@@ -179,9 +185,8 @@ def lay_out_filters(graph: Graph) -> None:
     for call in filter(_needs_channels_last, graph.find_nodes(op="call_function", target=_FORWARD)):
         w, axes = call.args[1], range(2, value(call).dim())
         with graph.inserting_before(call):
-            dense = emit(
-                aten.clone.default, emit(aten.permute.default, w, [0, *axes, 1]), memory_format=torch.contiguous_format
-            )
+            moved = emit(aten.permute.default, w, [0, *axes, 1])
+            dense = emit(aten.clone.default, moved, memory_format=torch.contiguous_format)
             call.update_arg(1, emit(aten.permute.default, dense, [0, axes[-1], *(axis - 1 for axis in axes)]))
 
 
@@ -193,13 +198,6 @@ def _adjoint(forward: Input, x_shape: Axes, dy_shape: Axes) -> Geometry:
     unreached = [size - (out - 1) * stride - span + sum(pad) for size, out, stride, span, pad in axes]
     output_pad = tuple(0 if geometry.transposed else each for each in unreached)
     return replace(geometry, transposed=not geometry.transposed, output_pad=output_pad)
-
-
-def _saved_accesses(epilogue: Epilogue, bias: Node | None) -> int:
-    """For each output. An epilogue saves no pass if Inductor could have fused it into the operators that follow."""
-    last = epilogue.nodes[-1]
-    is_a_pass = (bias or len(epilogue.nodes) > 1) and any(user.target in _READ_MEMORY for user in last.users)
-    return 2 * bool(is_a_pass) + bool(epilogue.residual)
 
 
 def drop_replaced(graph: Graph) -> None:

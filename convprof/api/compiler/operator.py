@@ -5,15 +5,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from operator import itemgetter
 from typing import Any, Self
 
 import torch
 
-from convprof.api.arrays import ArrayLibrary, library_of
+from convprof.api.arrays import ArrayLibrary, library_of, view_of
 from convprof.api.built_case import BuiltCase
+from convprof.api.calls import packed
+from convprof.api.devices import Gpu
 from convprof.api.dispatch import chooser_for, own_kernels
 from convprof.api.torch_library import allows_tf32
-from convprof.api.torch_op import KernelCall
 from convprof.backends.pytorch import bypass_dispatcher
 from convprof.kernel.contract import Unsupported
 from convprof.problems.problem import ROLES, Axes, Problem, strides_of
@@ -52,9 +54,41 @@ def _built(text: str, library: ArrayLibrary) -> BuiltCase:
     return BuiltCase(kernel, choice.problem, choice.config, True, None, library)
 
 
+class _LayerCall:
+    """Inductor has checked the shapes and types, so a call looks only at where its tensors lie."""
+
+    def __init__(self, case: BuiltCase, library: ArrayLibrary) -> None:
+        self._case, self._library = case, library
+        roles = ROLES[case.problem.op]
+        self._names, self._in_order = (*roles[:2], "bias", "residual"), itemgetter(*map(roles.index, "xwy"))
+        self._strides = [case.strides.get(name) for name in self._names]
+        self._result = case.shapes[case.written], case.strides[case.written], case.dtypes[case.written]
+
+    def __call__(self, *tensors: Any) -> Any:
+        """It takes the operator's four tensors."""
+        case, library = self._case, self._library
+        stream, copies = library.current_stream(), []
+        addresses: list[int] = []
+        for tensor, strides in zip(tensors, self._strides, strict=False):
+            address = 0 if tensor is None else tensor.data_ptr()
+            if address and (address % Gpu.alignment or tensor.stride() != strides):
+                name = self._names[len(addresses)]
+                copies.append(packed(case, name, view_of(name, tensor), stream))
+                address = copies[-1].address
+            addresses.append(address)
+        first, second, bias, residual = addresses
+        result, extras = library.empty(*self._result), [residual] if residual else []
+        x, w, y = self._in_order((first, second, result.data_ptr()))
+        if case.problem.statistics:
+            result = result, case.empty(library, "statistics")
+            extras.append(result[1].data_ptr())
+        case.call(library, x, w, y, bias, None, stream, *extras)
+        return result
+
+
 @lru_cache(maxsize=_MOST_CALLS)
-def _kernel_call(text: str, device: Any, may_use_tf32: bool, x_shape: Axes, size: Axes) -> tuple[KernelCall, str]:
-    """Also gives the op. The user may have forbidden TF32 since, for which PyTorch does not recompile."""
+def _layer_call(text: str, device: Any, may_use_tf32: bool, x_shape: Axes, *size: int) -> _LayerCall:
+    """The user may have forbidden TF32 since, for which PyTorch does not recompile."""
     choice, library = Choice.of_text(text), library_of("input", torch.empty(0, device=device))
     problem, case = _at_shape(choice.problem, x_shape, size), None
     if problem.dtype == "tf32" and not may_use_tf32:
@@ -63,15 +97,12 @@ def _kernel_call(text: str, device: Any, may_use_tf32: bool, x_shape: Axes, size
         with suppress(Unsupported):
             chosen = _built(text, library)
             case = chosen if problem == choice.problem else chosen.resized(problem, library)
-    return KernelCall(case or chooser_for(None, ()).case((problem,), library), library), problem.op
+    return _LayerCall(case or chooser_for(None, ()).case((problem,), library), library)
 
 
 def _compute(x: Any, other: Any, bias: Any, residual: Any, size: list[int], text: str) -> Any:
     may_use_tf32 = x.dtype is torch.float32 and allows_tf32()
-    call, op = _kernel_call(text, x.device, may_use_tf32, x.shape, tuple(size))
-    if op == "fprop":
-        return call(x, other, None, bias, residual)
-    return call(x, None, other, None) if op == "wgrad" else call(None, other, x, None)
+    return _layer_call(text, x.device, may_use_tf32, x.shape, *size)(x, other, bias, residual)
 
 
 def _fake_result(x: Any, other: Any, bias: Any, residual: Any, size: list[int], text: str) -> Any:
