@@ -90,6 +90,9 @@ def operands_of(problem):
         tensors["bias"] = Tensor(next(addresses), out.shape[1:2], (1,), problem.bias_dtype, "cuda")
     if problem.filter_scale:
         tensors["scales"] = Tensor(next(addresses), (problem.k,), (1,), "fp32", "cuda")
+    if problem.statistics:
+        shape = problem.statistics_shape
+        tensors["statistics"] = Tensor(next(addresses), shape, convprof.kernel.strides_of(shape, False), "fp32", "cuda")
     return Operands(
         **tensors,
         workspace=14 << 40,

@@ -72,8 +72,9 @@ class _LayerCall:
         for tensor, strides in zip(tensors, self._strides, strict=False):
             address = 0 if tensor is None else tensor.data_ptr()
             if address and (address % Gpu.alignment or tensor.stride() != strides):
-                name = self._names[len(addresses)]
+                name = self._names[place := len(addresses)]
                 copies.append(packed(case, name, view_of(name, tensor), stream))
+                self._strides[place] = copies[-1].strides  # those of an axis of length 1 may be any
                 address = copies[-1].address
             addresses.append(address)
         first, second, bias, residual = addresses
