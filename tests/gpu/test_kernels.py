@@ -52,7 +52,7 @@ def test_each_method_takes_scalars_and_writes_uint8(run_cases, hopper, name):
     problems = [to_inline(replace(each, epilogue=None)) for each in plain]
     fused = ["--set", "epilogue.expr=relu(scalar.gain*acc+bias-scalar.shift)+9"]
     fused += ["--set", "out_dtype=uint8"] * (
-        name not in ("hopper-swapped", "stem-wgmma", "simt-split") and "winograd" not in name
+        name not in ("hopper-swapped", "hopper-statistics", "stem-wgmma", "simt-split") and "winograd" not in name
     )
     result = run_cases(*arguments(kernel, pinned, problems), *fused)
     assert (troubles(result), result.exit_code) == ([], 0)

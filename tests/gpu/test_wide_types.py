@@ -17,7 +17,7 @@ ALIGNED = "n=16 c=256 size=16 k=192 filter=3 pad=1 dtype=fp32 layout=nhwc,nchw"
 VIEWS = "view={x:{channels:272,channel_offset:6,device_offset:true},y:{channels:208,channel_offset:8,row_pitch:3400}}"
 FUSED = "epilogue={bias:true,beta:1,activation:relu}"
 
-# `simt` as it is on a GPU whose tensor cores convprof does not use.
+# `simt` as it is on a GPU with no tensor cores.
 SIMT_FOR_EVERY_TYPE = """
     from dataclasses import replace
 
@@ -32,7 +32,7 @@ SIMT_FOR_EVERY_TYPE = """
 
 
     def configs(problem, target):
-        return _SIMT.configs(problem, replace(target, arch="sm_70"))
+        return _SIMT.configs(problem, replace(target, arch="sm_61"))
 """
 
 
@@ -152,7 +152,7 @@ def test_simt_takes_random_problems(run_cases, dtype, op):
     assert (troubles(result), result.exit_code) == ([], 0)
 
 
-def test_simt_takes_every_type_before_sm_75(run_cases, write):
+def test_simt_takes_every_type_without_tensor_cores(run_cases, write):
     problems = [*random_problems(seed=3, count=10), *with_any_storage(4, wide_problems(4, 8))]
     result = first_choices(run_cases, write("older.py", SIMT_FOR_EVERY_TYPE), *problems)
     assert (troubles(result), result.exit_code) == ([], 0)
