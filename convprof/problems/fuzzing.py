@@ -62,6 +62,8 @@ class _Shape:
     filter_scale: bool = False
     x_view: View = _WHOLE  # `channels` and `row_pitch` count what is added to the tensor's own
     y_view: View = _WHOLE
+    dynamic: tuple[str, ...] = ()  # this and the next are never drawn, but an override may set them
+    statistics: str | None = None
 
     def problem(self) -> Problem:
         """It may be invalid."""
@@ -84,6 +86,8 @@ class _Shape:
             layout=(CHANNELS_LAST if self.channels_last else CHANNELS_FIRST)[rank - 1],
             epilogue=self.epilogue,
             filter_scale=self.filter_scale,
+            dynamic=self.dynamic,
+            statistics=self.statistics,
         )
         views = Views(_view(plain, "x", self.x_view), _view(plain, "y", self.y_view))
         plain = replace(plain, view=views if views != Views() else None)
@@ -118,7 +122,10 @@ class _Shape:
             problem.transposed,
             plain.epilogue,
             plain.filter_scale,
-            *(_added(plain, tensor) for tensor in "xy"),
+            _added(plain, "x"),
+            _added(plain, "y"),
+            problem.dynamic,
+            problem.statistics,
         )
 
 

@@ -48,6 +48,13 @@ def test_a_rare_failure_is_shrunk_saved_and_repeats(fuzz, cli, monkeypatch):
     assert fuzz("--kernel", RARE, "-o", "failures.yaml").exit_code == 2
 
 
+@pytest.mark.parametrize("field", ["dynamic=n+size", "statistics=image"])
+def test_a_failure_is_shrunk_with_a_field_that_is_never_drawn(fuzz, write, field):
+    kernel = write("idle.py", 'DEVICE, FEATURES = "cpu", ("dynamic", "statistics")\ndef run(*given, **more): pass')
+    assert fuzz("--kernel", kernel, "--max-failures", 1, "--set", field, "-o", "failures.yaml").exit_code == 1
+    assert list(map(to_inline, load_problems(["failures.yaml"]))) == [f"n=1 c=1 size=[1] k=1 filter=1 {field}"]
+
+
 def test_the_number_of_workers_changes_nothing_that_is_found(fuzz, monkeypatch):
     monkeypatch.setenv("RARE_BUG", "pixel_tail")
     one, three = (fuzz("--kernel", RARE, "--max-failures", 1, "--jobs", jobs) for jobs in (1, 3))
