@@ -188,6 +188,32 @@ def test_training_gives_pytorchs_losses_gradients_and_running_statistics(device,
     assert next("residual" in each.problem for each in choices if (each.name, each.op) == ("depthwise", "dgrad"))
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_under_autocast_a_filters_gradient_is_written_in_fp32(monkeypatch, device):
+    from convprof.api.compiler import backend, timings
+
+    def slow_pytorch(entrants, device):  # which on a CPU has no 16-bit gradients to time
+        ours = timings.timings([each for each in entrants if each[1] == timings.OWN], device)
+        return dict.fromkeys(entrants, timings.Timing("torch", {}, 1e9, None)) | ours
+
+    def gradients(call, model, x):
+        with torch.autocast(device, torch.bfloat16):
+            y = call(x)
+        return torch.autograd.grad(y.float().square().mean(), [model.first.weight, model.depthwise.weight])
+
+    monkeypatch.setattr(backend, "timings", slow_pytorch)
+    start, images = Trained(), torch.randn(4, 8, 12, 9)
+    exact = copy.deepcopy(start).double()
+    model, x = (each.to(device, memory_format=torch.channels_last) for each in (start, images))
+    fast, choices = compiled(model)
+    found = gradients(fast, model, x)
+    assert_as_accurate(found, gradients(model, model, x), gradients(exact, exact, images.double()))
+    assert [(each.reason, "out_dtype=fp32" in each.problem) for each in choices if each.op == "wgrad"] == [
+        (None, True)
+    ] * 3
+    assert not any(torch.equal(each, each.bfloat16().float()) for each in found)
+
+
 class Norms(nn.Module):
     def __init__(self):
         super().__init__()

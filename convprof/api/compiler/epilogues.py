@@ -102,6 +102,13 @@ def longest_epilogue(result: Node, taken: Collection[Node], may_scale: bool) -> 
     return best
 
 
+def widening(result: Node) -> Epilogue | None:
+    """The conversion to fp32 that is a result's only use, as for a filter's gradient under autocast."""
+    user, *others = result.users or [result]
+    is_widened = user.target is CONVERT and value(user).dtype == torch.float32 == math_type(value(result).dtype)
+    return Epilogue((result, user)) if is_widened and not others else None
+
+
 def _per_channel_operand(node: Node, last: Node) -> Node | None:
     if node.target not in _SHIFTS + _SCALES:
         return None

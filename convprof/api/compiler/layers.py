@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from convprof.api.arrays import dtype_named, packed_strides
-from convprof.api.compiler.epilogues import Epilogue, longest_epilogue
+from convprof.api.compiler.epilogues import Epilogue, longest_epilogue, widening
 from convprof.api.compiler.graphs import aten, converted, emit, math_type, value, varying_axes
 from convprof.api.compiler.inputs import Input, smallest_input
 from convprof.api.compiler.norms import Norm, norm_after
@@ -71,7 +71,7 @@ class Layer:
 
         An epilogue saves no pass if Inductor could have fused it into the operators that follow.
         """
-        last, outputs = self.epilogue.nodes[-1], prod(self.plain.shape("y"))
+        last, outputs = self.epilogue.nodes[-1], prod(self.plain.shape("w" if self.plain.op == "wgrad" else "y"))
         inputs, smallest = (prod((each.n, each.c, *each.size)) for each in (self.plain, self.fused))
         is_stored = last in fed or any(user.target in _READ_MEMORY for user in last.users)
         is_a_pass = is_stored and bool(self.bias or len(self.epilogue.nodes) > 1)
@@ -80,7 +80,7 @@ class Layer:
         if self.fused.channels_last != self.plain.channels_last:  # the caller's own tensors then need a copy
             saved -= 2 * smallest * (self.source.node.op == "placeholder")
             saved -= 2 * outputs * any(user.op == "output" for user in last.users)
-        return int(saved * value(last).element_size())
+        return int(saved * value(self.other).element_size())
 
     def replace_by(self, kernel: str, config: Config, replaced: dict[Node, Node], hooks: InductorHooks) -> None:
         """`replaced` has the new node for each that an earlier layer has replaced."""
@@ -158,7 +158,9 @@ def layer_of(
 
     given, alone = Input(x, geometry, filter_shape), Epilogue((found.result,))
     if found.op == "wgrad":
-        return Layer(stated(given, "wgrad"), stated(given, "wgrad", {}), given, dy, None, alone)
+        widened = widening(found.result)
+        fused = stated(given, "wgrad", {"out_dtype": "fp32"} if widened else {})
+        return Layer(stated(given, "wgrad"), fused, given, dy, None, widened or alone)
     if found.op == "dgrad":
         forward, given = given, Input(dy, _adjoint(given, shape(x), shape(dy)), filter_shape)
         if any(any_size) and max(geometry.stride) > 1 and not transposed:  # its output padding would vary

@@ -36,12 +36,14 @@ class Norm:
                 found = (variance, mean)[pick.args[1]]
                 pick.replace_all_uses_with(shaped := emit(aten.reshape.default, found, [*value(pick).shape]))
                 roots = [root for user in shaped.users for root in user.users if root.target is aten.rsqrt.default]
-                for node in roots if found is variance and roots else [shaped]:
+                for node in (shaped, *roots):
                     _store(node, hooks)
 
 
 def _store(node: Node, hooks: InductorHooks) -> None:
-    """Inductor would otherwise work a small tensor out again for each element of the large one."""
+    """Inductor would otherwise work a small tensor out again: for each element of the large one, and in a launch of
+    its own for a running statistic.
+    """
     with node.graph.inserting_after(node):
         stored = emit(hooks.stored_with_strides, node, value(node).contiguous().stride())
     node.replace_all_uses_with(stored, lambda user: user is not stored)

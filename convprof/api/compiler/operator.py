@@ -109,7 +109,8 @@ def _compute(x: Any, other: Any, bias: Any, residual: Any, size: list[int], text
 def _fake_result(x: Any, other: Any, bias: Any, residual: Any, size: list[int], text: str) -> Any:
     problem = _at_shape(Choice.of_text(text).problem, x.shape, size)
     shape = problem.lowered().shape(problem.lowered_name(ROLES[problem.op][2]))
-    result = x.new_empty_strided(shape, strides_of(shape, problem.channels_last))
+    dtype = torch.float32 if problem.out_dtype == "fp32" else x.dtype
+    result = x.new_empty_strided(shape, strides_of(shape, problem.channels_last), dtype=dtype)
     return (result, x.new_empty(problem.statistics_shape, dtype=torch.float32)) if problem.statistics else result
 
 

@@ -1,7 +1,8 @@
 """Checks and times layers in a worker process, and keeps each problem's fastest in the cache."""
 
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
 
@@ -61,27 +62,38 @@ def timings(entrants: Collection[Entrant], device: TensorDevice) -> dict[Entrant
 
 
 def _measured(supervisor: Supervisor, entrants: Collection[Entrant]) -> Iterator[tuple[Entrant, list[Case]]]:
+    """PyTorch takes seconds to import, so a second worker does that while convprof's kernels are timed."""
+    fused, plain = ([problem for problem, side in entrants if side == each] for each in (OWN, PYTORCH))
+    with closing(supervisor.twin()) as second, ThreadPoolExecutor(1) as thread:  # a worker ends with its thread
+        importing = [thread.submit(second.offers, problem, [PYTORCH], Settings()) for problem in plain[:1]]
+        if supervisor.target.kind == "cpu":
+            wait(importing)  # which would disturb the timing there
+        yield from (((problem, OWN), cases) for problem, cases in _own_cases(supervisor, fused))
+        supervisor.close()
+        wait(importing)
+        yield from (((problem, PYTORCH), _cases(second, problem, (PYTORCH,))) for problem in plain)
+
+
+def _own_cases(supervisor: Supervisor, problems: Collection[Problem]) -> Iterator[tuple[Problem, list[Case]]]:
     """The kernels that take almost anything seldom win, so they get only the problems that no other has passed."""
-
-    def measure(problem: Problem, kernels: tuple[str, ...]) -> list[Case]:
-        job = Job(problem, kernels, Settings(), check=PYTORCH not in kernels, takes_shortcuts=True)
-        return list(supervisor.measure(job))
-
     priorities = {each.traits.name: each.priority for each in own_kernels() if each.traits.name in supervisor.kernels}
     special = tuple(name for name, priority in priorities.items() if priority > 0)
     general = tuple(name for name in priorities if name not in special)
-    problems = [problem for problem, side in entrants if side == OWN]
-    supervisor.start_fast_builds(problems, Settings(), special)  # which go on while PyTorch is timed
-    yield from ((entrant, measure(entrant[0], (PYTORCH,))) for entrant in entrants if entrant[1] == PYTORCH)
+    supervisor.start_fast_builds(problems, Settings(), special)
     left: dict[Problem, list[Case]] = {}
     for problem in problems:
-        cases = measure(problem, special)
+        cases = _cases(supervisor, problem, special)
         if any(case.status is Status.OK for case in cases):
-            yield (problem, OWN), cases
+            yield problem, cases
         else:
             left[problem] = cases
     supervisor.start_fast_builds([*left], Settings(), general)
-    yield from (((problem, OWN), cases + measure(problem, general)) for problem, cases in left.items())
+    yield from ((problem, cases + _cases(supervisor, problem, general)) for problem, cases in left.items())
+
+
+def _cases(supervisor: Supervisor, problem: Problem, kernels: tuple[str, ...]) -> list[Case]:
+    job = Job(problem, kernels, Settings(), check=PYTORCH not in kernels, takes_shortcuts=True)
+    return list(supervisor.measure(job))
 
 
 def _path(entrant: Entrant, device: TensorDevice) -> Path:
