@@ -1,9 +1,11 @@
 """Checks and times layers in a worker process, and keeps each problem's fastest in the cache."""
 
 from collections.abc import Collection, Iterator
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import cache
+from operator import attrgetter
 from pathlib import Path
 
 import msgspec
@@ -62,33 +64,36 @@ def timings(entrants: Collection[Entrant], device: TensorDevice) -> dict[Entrant
 
 
 def _measured(supervisor: Supervisor, entrants: Collection[Entrant]) -> Iterator[tuple[Entrant, list[Case]]]:
-    """PyTorch takes seconds to import, so a second worker does that while convprof's kernels are timed."""
+    """While PyTorch is timed, our kernels are built, and a second worker compiles what checking them needs.
+
+    The kernels that take almost anything seldom win, so they get only the problems that no other has passed.
+    """
     fused, plain = ([problem for problem, side in entrants if side == each] for each in (OWN, PYTORCH))
-    with closing(supervisor.twin()) as second, ThreadPoolExecutor(1) as thread:  # a worker ends with its thread
-        importing = [thread.submit(second.offers, problem, [PYTORCH], Settings()) for problem in plain[:1]]
-        if supervisor.target.kind == "cpu":
-            wait(importing)  # which would disturb the timing there
-        yield from (((problem, OWN), cases) for problem, cases in _own_cases(supervisor, fused))
-        supervisor.close()
-        wait(importing)
-        yield from (((problem, PYTORCH), _cases(second, problem, (PYTORCH,))) for problem in plain)
-
-
-def _own_cases(supervisor: Supervisor, problems: Collection[Problem]) -> Iterator[tuple[Problem, list[Case]]]:
-    """The kernels that take almost anything seldom win, so they get only the problems that no other has passed."""
     priorities = {each.traits.name: each.priority for each in own_kernels() if each.traits.name in supervisor.kernels}
     special = tuple(name for name, priority in priorities.items() if priority > 0)
     general = tuple(name for name in priorities if name not in special)
-    supervisor.start_fast_builds(problems, Settings(), special)
-    left: dict[Problem, list[Case]] = {}
-    for problem in problems:
-        cases = _cases(supervisor, problem, special)
-        if any(case.status is Status.OK for case in cases):
-            yield problem, cases
-        else:
-            left[problem] = cases
-    supervisor.start_fast_builds([*left], Settings(), general)
-    yield from ((problem, cases + _cases(supervisor, problem, general)) for problem, cases in left.items())
+    with closing(supervisor.twin()) as second, ThreadPoolExecutor(1) as thread:  # a worker ends with its thread
+        second.start_fast_builds(fused, Settings(), special)
+        warm_up = thread.submit(_warm_up, second, fused, special)
+        yield from (((problem, PYTORCH), _cases(supervisor, problem, (PYTORCH,))) for problem in plain)
+        supervisor.retire_worker()
+        warm_up.result()
+        left: dict[Problem, list[Case]] = {}
+        for problem in fused:
+            cases = _cases(second, problem, special)
+            if any(case.status is Status.OK for case in cases):
+                yield (problem, OWN), cases
+            else:
+                left[problem] = cases
+        second.start_fast_builds([*left], Settings(), general)
+        yield from (((problem, OWN), cases + _cases(second, problem, general)) for problem, cases in left.items())
+
+
+def _warm_up(supervisor: Supervisor, problems: Collection[Problem], kernels: tuple[str, ...]) -> None:
+    """CuPy compiles for seconds in its first check. This one is too small to disturb another worker's timing."""
+    if problems and supervisor.target.kind == "cuda":
+        smallest = replace(min(problems, key=attrgetter("flops")), n=1)
+        list(supervisor.measure(Job(smallest, kernels, Settings(tune="off", check_only=True))))
 
 
 def _cases(supervisor: Supervisor, problem: Problem, kernels: tuple[str, ...]) -> list[Case]:
