@@ -155,8 +155,9 @@ class InductorHooks:
         self.prefers_channels_last = GraphLowering.decide_layout_opt
         self.unchecked_index, self._hint_of = torch.ops.aten._unsafe_index.Tensor, SymNode.hint.__get__
         self.stored_with_strides = inductor_prims.force_stride_order
-        passes, layout = ("post_grad_custom_post_pass", "joint_custom_post_pass"), "layout_optimization"
-        changed = (*passes, "freezing", layout, f"force_{layout}")
+        self.copy_each, self.add_to_each = torch.ops.aten._foreach_copy.default, torch.ops.aten._foreach_add.Scalar
+        passes = "post_grad_custom_post_pass", "joint_custom_post_pass"
+        changed = (*passes, "freezing", "layout_optimization", "force_layout_optimization")
         self._changed = {name: getattr(config, name) for name in changed}
 
     def settings(self, mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:

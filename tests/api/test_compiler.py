@@ -189,28 +189,35 @@ def test_training_gives_pytorchs_losses_gradients_and_running_statistics(device,
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_under_autocast_a_filters_gradient_is_written_in_fp32(monkeypatch, device):
+def test_under_autocast_no_layer_has_a_launch_for_its_conversions_or_its_counter(monkeypatch, device):
     from convprof.api.compiler import backend, timings
 
     def slow_pytorch(entrants, device):  # which on a CPU has no 16-bit gradients to time
         ours = timings.timings([each for each in entrants if each[1] == timings.OWN], device)
         return dict.fromkeys(entrants, timings.Timing("torch", {}, 1e9, None)) | ours
 
+    def batch(graph, hooks, rewrite=backend.batch_small_operators):
+        rewrite(graph, hooks)
+        batched.extend(len(node.args[0]) for node in graph.nodes if "foreach" in str(node.target))
+
     def gradients(call, model, x):
         with torch.autocast(device, torch.bfloat16):
             y = call(x)
-        return torch.autograd.grad(y.float().square().mean(), [model.first.weight, model.depthwise.weight])
+        return torch.autograd.grad(y.float().sin().mean(), [model[0].first.weight, model[0].depthwise.weight])
 
     monkeypatch.setattr(backend, "timings", slow_pytorch)
-    start, images = Trained(), torch.randn(4, 8, 12, 9)
+    monkeypatch.setattr(backend, "batch_small_operators", batch)
+    start, images, batched = nn.Sequential(Trained(), norm(8)), torch.randn(4, 8, 12, 9), []
+    start[1].num_batches_tracked += 5
     exact = copy.deepcopy(start).double()
     model, x = (each.to(device, memory_format=torch.channels_last) for each in (start, images))
     fast, choices = compiled(model)
     found = gradients(fast, model, x)
+    assert [int(each.num_batches_tracked) for each in (model[0].norm, model[1])] == [1, 6]
     assert_as_accurate(found, gradients(model, model, x), gradients(exact, exact, images.double()))
-    assert [(each.reason, "out_dtype=fp32" in each.problem) for each in choices if each.op == "wgrad"] == [
-        (None, True)
-    ] * 3
+    assert batched == [5, 2]  # three filters and two biases; two counters
+    wgrads = [(each.reason, "out_dtype=fp32" in each.problem) for each in choices if each.op == "wgrad"]
+    assert wgrads == [(None, True)] * 3
     assert not any(torch.equal(each, each.bfloat16().float()) for each in found)
 
 
@@ -283,19 +290,19 @@ def test_the_operator_copies_tensors_that_do_not_lie_as_its_kernel_needs(device,
     torch.testing.assert_close(found, exact.float(), atol=1e-4, rtol=0)
 
 
-def test_only_the_gradient_that_wins_is_taken_and_choices_are_cached(monkeypatch):
+def test_a_gradient_is_taken_alone_only_if_it_wins_by_much_and_choices_are_cached(monkeypatch):
     from convprof.api.compiler import backend
 
-    def timings(entrants, device, measure=backend.timings):
+    def timings(wgrad_us, entrants, device, measure=backend.timings):
         from msgspec.structs import replace
 
-        rigged = {("own", "wgrad"): 1.0, ("own", "fprop"): 3.0}
+        rigged = {("own", "wgrad"): wgrad_us, ("own", "fprop"): 300.0}
         found = measure(entrants, device)
-        return {key: replace(each, time_us=rigged.get((key[1], key[0].op), 2.0)) for key, each in found.items()}
+        return {key: replace(each, time_us=rigged.get((key[1], key[0].op), 200.0)) for key, each in found.items()}
 
-    monkeypatch.setattr(backend, "timings", timings)
     model, x = nn.Conv1d(4, 6, 3), torch.randn(2, 4, 9, requires_grad=True)
-    for _ in range(2):
+    for wgrad_us, verdict in [(100.0, "numpy"), (190.0, "numpy saves less than a call of its own costs the host")]:
+        monkeypatch.setattr(backend, "timings", partial(timings, wgrad_us))
         fast, choices = compiled(model)
         found, wanted = (
             torch.autograd.grad(each(x).square().sum(), [x, *model.parameters()]) for each in (fast, model)
@@ -304,7 +311,7 @@ def test_only_the_gradient_that_wins_is_taken_and_choices_are_cached(monkeypatch
         assert {each.op: each.kernel or each.reason for each in choices} == {
             "fprop": "numpy is not faster",
             "dgrad": "numpy is not faster",
-            "wgrad": "numpy",
+            "wgrad": verdict,
         }
         monkeypatch.setattr("convprof.api.compiler.timings.Supervisor", None)
         torch.compiler.reset()

@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from convprof.api.arrays import library_of
+from convprof.api.compiler.batching import batch_small_operators
 from convprof.api.compiler.graphs import value
 from convprof.api.compiler.layers import Layer, Pass, drop_replaced, lay_out_filters, layer_of, passes_of
 from convprof.api.compiler.timings import OWN, PYTORCH, Timing, sources_key, timings
@@ -23,6 +24,7 @@ from convprof.text import printable
 
 _LOG = logging.getLogger("convprof")
 _LEAST_GAIN = 1.02  # a smaller one may be noise
+_SPLIT_US = 25  # what the host pays when PyTorch computes one gradient of a layer, and convprof the other
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,6 +115,8 @@ class _Convolutions:
             self._race(layers, replaced)
         if replaced:
             drop_replaced(graph)
+            if not self.is_inference:  # where all the converted filters would needlessly exist at once
+                batch_small_operators(graph, self.hooks)
             self.hooks.keep_layout(channels_last)  # Inductor would decide again, from the convolutions that are left
 
     def _race(self, layers: Mapping[Pass, Layer], replaced: dict[Node, Node]) -> None:
@@ -126,12 +130,15 @@ class _Convolutions:
                 self._report(LayerChoice(found.name, found.op, reason=str(error)))
             return
         fed = {node for layer in layers.values() for node in (layer.source.node, layer.epilogue.residual)}
+        choices, bandwidth_gbps = dict[Pass, LayerChoice](), device.machine.bandwidth_gbps
         for found, layer in layers.items():
-            ours, bandwidth_gbps = times[layer.fused, OWN], device.machine.bandwidth_gbps
             saved_us = layer.saved_bytes(fed) / bandwidth_gbps / 1e3 if bandwidth_gbps else 0
-            choice = _judge(found, layer, ours, times[layer.plain, PYTORCH], saved_us)
+            choices[found] = _judge(found, layer, times[layer.fused, OWN], times[layer.plain, PYTORCH], saved_us)
+        left = {found.call for found, choice in choices.items() if not choice.kernel}
+        for found, layer in layers.items():
+            choice = _judge_split(choices[found]) if found.call in left else choices[found]
             if choice.kernel:
-                layer.replace_by(ours.kernel, ours.config, replaced, self.hooks)
+                layer.replace_by(choice.kernel, times[layer.fused, OWN].config, replaced, self.hooks)
             self._report(choice)
 
     def _report(self, choice: LayerChoice) -> None:
@@ -148,3 +155,10 @@ def _judge(found: Pass, layer: Layer, ours: Timing, theirs: Timing, saved_us: fl
         reason = None if ours.time_us * _LEAST_GAIN < inductor_us else f"{ours.kernel} is not faster"
     kernel = None if reason else ours.kernel
     return LayerChoice(found.name, found.op, kernel, reason, to_inline(layer.fused), ours.time_us, inductor_us)
+
+
+def _judge_split(choice: LayerChoice) -> LayerChoice:
+    """For a layer whose other gradient is left to PyTorch, which would compute both in one call."""
+    if choice.kernel and choice.time_us and choice.inductor_us and choice.inductor_us - choice.time_us < _SPLIT_US:
+        return replace(choice, kernel=None, reason=f"{choice.kernel} saves less than a call of its own costs the host")
+    return choice
