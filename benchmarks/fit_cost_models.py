@@ -47,7 +47,8 @@ def read_measured(paths: Sequence[Path]) -> dict[str, list[Measured]]:
     for path in paths:
         run, groups = read_run(path), defaultdict(list)
         for case in run.cases:
-            if case.kernel in KERNELS and not case.repeat and (case.time_us or case.search_us):
+            is_modelled = case.kernel in KERNELS and not case.problem.dynamic
+            if is_modelled and not case.repeat and (case.time_us or case.search_us):
                 groups[case.kernel, case.device, case.id].append(case)
         for (kernel, device, _), cases in groups.items():
             machine = run.header.on(device).machine
