@@ -43,7 +43,7 @@ def test_layers_that_run_well_get_no_cause():
     slow = {key: [*kinds] for key, each in stored(NHWC).items() if (kinds := found(each))}
     assert {key: kinds for key, kinds in slow.items() if key[1] != "direct"} == {
         ("conv1", kernel): ["padding waste"] for kernel in ("cudnn", "hopper", "mma")
-    }
+    } | {("res4.down", "mma"): ["last wave"]}  # 392 blocks in waves of 264
     assert [kinds for key, kinds in slow.items() if key[1] == "direct"] == [["no tensor cores"]]
 
 

@@ -51,7 +51,7 @@ def test_the_answer_comes_first_and_every_kernel_is_named(shown):
     assert {"cutlass 60.0 6.00× 33.3", "grouped body unsupported: why it is unsupported"} <= set(in_full)
 
 
-# These have a warning and the failures of two peers, none of which may be dropped.
+# These have the failures of two peers, neither of which may be dropped.
 WITH_TWO_FAILURES = {("resnet50-fp32", f"res{stage}.3x3/wgrad") for stage in (2, 3, 4)}
 
 
@@ -61,10 +61,9 @@ def test_every_stored_layer_leaves_room_for_two_notices(path):
     for layer in rankings(run.cases):
         write_summary(replace(run, cases=tuple(each for each in run.cases if each.id == layer.id)), text := StringIO())
         lines = text.getvalue().splitlines()
+        assert len(lines) <= 10
         if (path.stem, lines[0].partition(":")[0]) in WITH_TWO_FAILURES:
-            assert (len(lines), sum(" imprecise: " in line for line in lines)) == (11, 2)
-        else:
-            assert len(lines) <= 10
+            assert sum(" imprecise: " in line for line in lines) == 2
         assert all(kernel in text.getvalue() for kernel in layer.kernels)
 
 
